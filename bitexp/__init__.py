@@ -1,0 +1,65 @@
+"""Look inside neural networks through their binarised activations."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from bitexp.version import VERSION as __version__  # noqa: F401
+
+if TYPE_CHECKING:
+    from bitexp.analysis.model import analyse_model as analyse_model
+    from bitexp.api import detect_sweep as detect_sweep
+    from bitexp.api import dropout_sweep as dropout_sweep
+    from bitexp.api import fiedler_sweep as fiedler_sweep
+    from bitexp.api import load_detector as load_detector
+    from bitexp.api import redraw_report as redraw_report
+    from bitexp.api import score_images as score_images
+    from bitexp.attacks.robustness import fgsm_accuracy as fgsm_accuracy
+    from bitexp.attacks.robustness import pgd_accuracy as pgd_accuracy
+    from bitexp.bits.detector import BitDetector as BitDetector
+    from bitexp.bits.fiedler import fiedler_partition as fiedler_partition
+    from bitexp.bits.packed import Bits as Bits
+    from bitexp.bits.rdm import hamming_rdm as hamming_rdm
+    from bitexp.bits.selection import select_bits as select_bits
+    from bitexp.callback import BitexpCallback as BitexpCallback
+    from bitexp.errors import InputError as InputError
+    from bitexp.errors import SweepError as SweepError
+    from bitexp.models.extraction import extract_bits as extract_bits
+    from bitexp.models.head import hessian_correlation as hessian_correlation
+    from bitexp.modularity.relay import relay_matrix as relay_matrix
+    from bitexp.modularity.smearing import smearing as smearing
+
+# Names load on first use: importing the package must not import torch or MLflow.
+_HOMES = {
+    "BitDetector": "bits.detector",
+    "BitexpCallback": "callback",
+    "Bits": "bits.packed",
+    "InputError": "errors",
+    "SweepError": "errors",
+    "analyse_model": "analysis.model",
+    "detect_sweep": "api",
+    "dropout_sweep": "api",
+    "extract_bits": "models.extraction",
+    "fgsm_accuracy": "attacks.robustness",
+    "fiedler_partition": "bits.fiedler",
+    "fiedler_sweep": "api",
+    "hamming_rdm": "bits.rdm",
+    "hessian_correlation": "models.head",
+    "load_detector": "api",
+    "pgd_accuracy": "attacks.robustness",
+    "redraw_report": "api",
+    "relay_matrix": "modularity.relay",
+    "score_images": "api",
+    "select_bits": "bits.selection",
+    "smearing": "modularity.smearing",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bitexp' has no attribute {name!r}")
+    return getattr(import_module(f"bitexp.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from bitexp.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""FGSM, PGD and Carlini-Wagner."""

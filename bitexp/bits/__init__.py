@@ -1,0 +1,1 @@
+"""Packed bit vectors and the mathematics on them."""

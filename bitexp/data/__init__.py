@@ -1,0 +1,1 @@
+"""Digits in idx files, folders of photographs and ImageNet's class names."""

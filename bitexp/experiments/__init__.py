@@ -1,0 +1,1 @@
+"""What each experiment computes: its points, its jobs and its records."""

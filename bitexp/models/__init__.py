@@ -1,0 +1,1 @@
+"""Lightning modules, model loading and taps."""

@@ -1,0 +1,106 @@
+"""A model's final fully connected stack, and H_c on it."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bitexp.borrow import as_input, as_tensor, batches, class_indices, evaluating
+from bitexp.errors import NotApplicableError
+from bitexp.models.calls import Address, Call, StopForward, Trace, Watch, trace
+from bitexp.modularity.hessian import (
+    Linear,
+    Step,
+    class_correlations,
+    class_diagonals,
+    mean_correlation,
+)
+
+_ELEMENTWISE = {
+    *("relu", "tanh", "sigmoid", "gelu", "silu", "elu", "selu", "celu", "leaky_relu"),
+    *("softplus", "mish", "hardtanh", "hardswish", "hardsigmoid"),
+}
+# In evaluation mode these change nothing; nor does a final log-softmax change the cross-entropy.
+_TRANSPARENT = {"dropout", "flatten", "view", "reshape", "contiguous", "clone", "to", "squeeze"}
+
+
+@dataclass(frozen=True)
+class Head:
+    """``modules`` names the linear layers whose weights and biases H_c covers."""
+
+    start: Address
+    steps: list[Step]
+    modules: list[str]
+    classes: int
+
+
+def find_head(traced: Trace) -> Head:
+    """The longest run of linear layers and elementwise activations that ends the model."""
+    call, chain = traced.output, []
+    if call and call.operation == "log_softmax":
+        call = call.source
+    while call and len(call.shape) == 1:
+        if call.operation == "linear" or call.operation in _ELEMENTWISE:
+            chain.append(call)
+        elif call.operation not in _TRANSPARENT or call.args[0].ndim != 2:
+            break
+        call = call.source
+    while chain and chain[-1].operation != "linear":
+        chain.pop()
+    linears = [call for call in reversed(chain) if call.operation == "linear"]
+    if not linears:
+        raise NotApplicableError("H_c needs a model that ends in a fully connected layer")
+    steps = [_step(call) for call in reversed(chain)]
+    if len({step.weight.data_ptr() for step in steps if isinstance(step, Linear)}) < len(linears):
+        raise NotApplicableError("H_c has no closed form for a linear layer that is used twice")
+    return Head(linears[0].address, steps, [call.module for call in linears], chain[0].shape[0])
+
+
+def _step(call: Call) -> Step:
+    if call.operation != "linear":
+        return partial(_apply, call)
+    given = dict(zip(("input", "weight", "bias"), call.args, strict=False)) | call.kwargs
+    bias = given.get("bias")
+    return Linear(given["weight"].detach(), None if bias is None else bias.detach())
+
+
+def _apply(call: Call, values: Tensor) -> Tensor:
+    return call.function(values, *call.args[1:], **call.kwargs)
+
+
+def head_diagonals(model: nn.Module, images: Any, labels: Any) -> tuple[Tensor, Head]:
+    """Each class's exact Hessian diagonal over the head's parameters."""
+    pixels = as_tensor(images)
+    head = find_head(trace(model, pixels))
+    truth, inputs = class_indices(labels, len(pixels), head.classes), []
+
+    def observe(address: Address, _: Any, args: tuple, *__: Any) -> None:
+        if address == head.start:
+            inputs.append(args[0])
+            raise StopForward
+
+    with evaluating(model), torch.no_grad():
+        for span in batches(model, pixels):
+            batch = as_input(model, pixels[span])
+            with suppress(StopForward), Watch(observe):
+                model(batch)
+        values = torch.cat(inputs)
+        return class_diagonals(head.steps, values, truth.to(values.device)), head
+
+
+def hessian_correlations(model: nn.Module, images: Any, labels: Any) -> tuple[np.ndarray, Head]:
+    diagonals, head = head_diagonals(model, images, labels)
+    return class_correlations(diagonals), head
+
+
+def hessian_correlation(model: nn.Module, images: Any, labels: Any) -> float:
+    """H_c: the mean correlation between classes of the cross-entropy's exact Hessian diagonal.
+
+    It uses exactly the images given, and covers the model's final fully connected stack. High
+    means that the classes rely on the same weights.
+    """
+    return mean_correlation(hessian_correlations(model, images, labels)[0])

@@ -1,0 +1,1 @@
+"""Many small independent networks, trained side by side."""

@@ -1,0 +1,180 @@
+"""One network in training: its plan, its random draws, its state and its stop rule."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numba import njit
+from torch import nn
+
+from bitexp.store import seed_from
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything but the data that decides how a network comes out."""
+
+    seed: int
+    replicate: int
+    rate: float
+    width: int
+    weight_decay: float
+    output: str
+    targets: str
+    dropout_on: str
+    dropout_repeats: int
+    learning_rate: float
+    batch_size: int
+    epochs: int | None
+    max_epochs: int
+    control_steps: int
+    stop_metric: str
+    stop_with_dropout: bool
+    stop_images: int
+    stop_accuracy: float
+
+    @property
+    def effective_rate(self) -> float:
+        return 1 - (1 - self.rate) ** self.dropout_repeats
+
+    @property
+    def off_target(self) -> float:
+        return -1.0 if self.targets == "signed" else 0.0
+
+    @property
+    def midpoint(self) -> float:
+        return (1 + self.off_target) / 2
+
+    def threshold(self, layer: str) -> int:
+        """A unit of the layer is kept if its 32-bit draw reaches this."""
+        return min(int(self.effective_rate * 2**32), 2**32 - 1) if layer == self.dropout_on else 0
+
+    def steps_per_epoch(self, images: int) -> int:
+        return math.ceil(images / self.batch_size)
+
+    def control_epoch(self, images: int) -> int:
+        return 0 if self.epochs else math.ceil(self.control_steps / self.steps_per_epoch(images))
+
+    def entropy(self) -> int:
+        """The root of its draws. When it stops is left out, so a longer run extends a shorter."""
+        return seed_from(
+            *(self.seed, self.replicate, self.rate, self.width, self.weight_decay, self.output),
+            *(self.targets, self.dropout_on, self.dropout_repeats),
+            *(self.learning_rate, self.batch_size),
+        )
+
+
+class Draw(NamedTuple):
+    """The images of one pass in order, and the key of each one's dropout mask."""
+
+    order: np.ndarray
+    keys: np.ndarray
+
+
+@dataclass
+class Network:
+    """``state`` holds the weights and Adam's two moments, each row as ``layers`` splits it."""
+
+    plan: Plan
+    pixels: int
+    classes: int
+    state: np.ndarray
+    losses: list[float] = field(default_factory=list)
+    accuracies: list[float] = field(default_factory=list)
+    stop_epoch: int = 0
+    converged: bool = False
+    snapshots: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._entropy = self.plan.entropy()
+
+    @classmethod
+    def initial(cls, plan: Plan, pixels: int, classes: int) -> "Network":
+        """Initialised as ``nn.Linear`` is: uniform within one over the root of the fan-in."""
+        rng = np.random.default_rng([plan.entropy(), 0])
+        shapes = ((pixels, plan.width), (plan.width, classes))
+        weights = np.concatenate([rng.uniform(-1, 1, (i + 1) * o) / i**0.5 for i, o in shapes])
+        state = np.zeros((3, len(weights)), np.float32)
+        state[0] = weights
+        return cls(plan, pixels, classes, state)
+
+    @property
+    def epoch(self) -> int:
+        return len(self.losses)
+
+    def draw_epoch(self, members: list[np.ndarray]) -> tuple[Draw, Draw]:
+        """The next epoch's training pass and stop check, given each class's image indices."""
+        rng = np.random.default_rng([self._entropy, self.epoch + 1])
+
+        def with_masks(order: np.ndarray) -> Draw:
+            return Draw(order, rng.integers(2**32, size=len(order), dtype=np.uint32))
+
+        training = with_masks(rng.permutation(sum(map(len, members))))
+        n = self.plan.stop_images
+        sample = [rng.choice(m, n, replace=False) if 0 < n < len(m) else m for m in members]
+        return training, with_masks(np.concatenate(sample))
+
+    def finish_epoch(self, loss: float, outputs: np.ndarray, labels: np.ndarray, images: int) -> None:
+        """Takes the stop check's outputs, and keeps the weights if they are due."""
+        plan = self.plan
+        if plan.stop_metric == "balanced":
+            accuracy = np.nanmean(balanced_accuracies(outputs, labels, plan.midpoint))
+        else:
+            accuracy = np.mean(outputs.argmax(axis=1) == labels)
+        self.losses.append(float(loss))
+        self.accuracies.append(float(accuracy))
+        if self.epoch == plan.control_epoch(images):
+            self.snapshots["control"] = self.state[0].copy()
+        if not self.stop_epoch:
+            reached = plan.epochs is None and bool(accuracy >= plan.stop_accuracy)
+            if reached or self.epoch == (plan.epochs or plan.max_epochs):
+                self.stop_epoch, self.converged = self.epoch, reached or plan.epochs is not None
+                self.snapshots["final"] = self.state[0].copy()
+
+    def is_done(self, images: int) -> bool:
+        return bool(self.stop_epoch) and self.epoch >= self.plan.control_epoch(images)
+
+    def layers(self, flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The last axis as two ``[inputs + 1, outputs]`` matrices; the last row is the bias."""
+        width, split = self.plan.width, (self.pixels + 1) * self.plan.width
+        return (
+            flat[..., :split].unflatten(-1, (self.pixels + 1, width)),
+            flat[..., split:].unflatten(-1, (width + 1, self.classes)),
+        )
+
+    def module(self, snapshot: str) -> nn.Sequential:
+        """A snapshot as an ordinary torch model."""
+        linears = []
+        for matrix in self.layers(torch.from_numpy(self.snapshots[snapshot])):
+            linear = nn.Linear(len(matrix) - 1, matrix.shape[1], device="meta")
+            weights = {"weight": matrix[:-1].T.contiguous(), "bias": matrix[-1].clone()}
+            linear.load_state_dict(weights, assign=True)
+            linears.append(linear)
+        output = nn.Sigmoid() if self.plan.output == "sigmoid" else nn.Tanh()
+        return nn.Sequential(linears[0], nn.Tanh(), linears[1], output).requires_grad_(False).eval()
+
+    def dump(self) -> tuple[dict[str, np.ndarray], dict[str, int]]:
+        """What ``restore`` needs."""
+        curves = {"losses": np.array(self.losses), "accuracies": np.array(self.accuracies)}
+        data = {"pixels": self.pixels, "classes": self.classes, "stop_epoch": self.stop_epoch}
+        return {"state": self.state, **curves, **self.snapshots}, data | {"converged": self.converged}
+
+    @classmethod
+    def restore(cls, plan: Plan, arrays: dict[str, np.ndarray], data: dict) -> "Network":
+        curves = {name: arrays.pop(name).tolist() for name in ("losses", "accuracies")}
+        return cls(plan, state=arrays.pop("state"), snapshots=arrays, **curves, **data)
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def balanced_accuracies(outputs: np.ndarray, labels: np.ndarray, midpoint: float) -> np.ndarray:
+    """Each output's mean of its true-positive and true-negative rates; NaN without images."""
+    classes = outputs.shape[1]
+    members, hits, fired = np.zeros(classes), np.zeros(classes), np.zeros(classes)
+    for i in range(len(labels)):
+        members[labels[i]] += 1
+        hits[labels[i]] += outputs[i, labels[i]] > midpoint
+        for c in range(classes):
+            fired[c] += outputs[i, c] > midpoint
+    return (hits / members + 1 - (fired - hits) / (len(labels) - members)) / 2

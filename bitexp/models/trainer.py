@@ -1,0 +1,40 @@
+"""A Lightning Trainer that writes nothing, prints nothing and passes interruptions on."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+
+@contextmanager
+def quiet_trainer(device: str) -> Iterator[Trainer]:
+    where = torch.device(device)
+    logger = logging.getLogger("lightning.pytorch")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="lightning")
+            yield Trainer(
+                accelerator=where.type,
+                devices=1 if where.index is None else [where.index],
+                # Without this, Lightning takes a SLURM allocation for a distributed job.
+                plugins=[LightningEnvironment()],
+                barebones=True,
+                inference_mode=False,
+                max_epochs=1,
+            )
+    except SIGTERMException:
+        # Lightning's would exit with status 0.
+        raise SystemExit(143) from None
+    except SystemExit as error:
+        if isinstance(error.__context__, KeyboardInterrupt):
+            raise error.__context__ from None
+        raise
+    finally:
+        logger.setLevel(level)

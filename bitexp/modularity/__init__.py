@@ -1,0 +1,1 @@
+"""How a network shares its nodes and weights among classes."""

@@ -1,0 +1,27 @@
+"""The experiments. Their code is named, not imported, so that listing them loads nothing heavy."""
+
+from dataclasses import dataclass
+
+from bitexp.settings.base import SweepSettings
+from bitexp.settings.dropout import DropoutSettings
+from bitexp.settings.images import DetectSettings, FiedlerSettings
+
+
+@dataclass(frozen=True)
+class Registration:
+    settings: type[SweepSettings]
+    experiment: str
+    reporter: str
+
+
+EXPERIMENTS = {
+    "dropout": Registration(
+        DropoutSettings, "bitexp.experiments.dropout:Dropout", "bitexp.reports.dropout"
+    ),
+    "fiedler": Registration(
+        FiedlerSettings, "bitexp.experiments.fiedler:Fiedler", "bitexp.reports.fiedler"
+    ),
+    "detect": Registration(
+        DetectSettings, "bitexp.experiments.detect:Detect", "bitexp.reports.detect"
+    ),
+}

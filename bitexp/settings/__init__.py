@@ -1,0 +1,1 @@
+"""Typed, validated settings. Imports nothing heavy, so that --help is instant."""

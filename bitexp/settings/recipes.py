@@ -1,0 +1,81 @@
+"""Recipes: YAML files of settings, the user's own or the ones that come with bitexp."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from bitexp.errors import InputError, one_line, unknown
+
+_LARGEST_RECIPE = 100_000
+_PATH_SETTINGS = ("data", "labels", "adversarial", "model", "weights")
+_UNSET = ("", "~", "null")
+
+
+def bundled_recipes() -> dict[str, Path]:
+    """``experiment/name`` -> file. A wheel holds them in the package, a checkout beside it."""
+    package = Path(__file__).parents[1]
+    folder = next(p for p in (package / "projects", package.parent / "projects") if p.is_dir())
+    return {f"{path.parent.name}/{path.stem}": path for path in sorted(folder.glob("*/*.yaml"))}
+
+
+def with_recipe(experiment: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values laid over those of the recipe that their ``config`` names, if any."""
+    overrides = dict(values)
+    name = overrides.pop("config", None)
+    if name is None:
+        return overrides
+    return read_recipe(_locate(experiment, str(name))) | overrides
+
+
+def _locate(experiment: str, name: str) -> Path:
+    if Path(name).expanduser().is_file():
+        return Path(name).expanduser()
+    recipes = {
+        key.partition("/")[2]: path
+        for key, path in bundled_recipes().items()
+        if key.startswith(f"{experiment}/")
+    }
+    for short, path in recipes.items():
+        if name in (short, f"{experiment}/{short}", f"projects/{experiment}/{short}.yaml"):
+            return path
+    raise InputError(f"no file {Path(name).absolute()}, and {unknown('recipe', name, recipes)}")
+
+
+def read_recipe(path: Path) -> dict[str, Any]:
+    """A recipe's settings as text, so that they are read exactly as flags are."""
+    if path.stat().st_size > _LARGEST_RECIPE:
+        raise InputError(f"{path} is larger than a recipe may be ({_LARGEST_RECIPE:,} bytes)")
+    try:
+        root = yaml.compose(path.read_text(encoding="utf-8-sig").expandtabs(), yaml.BaseLoader)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {one_line(error)}") from None
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} must hold lines of the form 'setting: value'")
+    settings: dict[str, Any] = {}
+    for key, node in root.value:
+        where = f"{path}, line {key.start_mark.line + 1}"
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if not all(isinstance(item, yaml.ScalarNode) for item in [key, *items]):
+            raise InputError(f"{where}: a setting takes a value or a flat list of values")
+        name = key.value.replace("-", "_")
+        if name in settings:
+            raise InputError(f"{where}: {name} is set twice")
+        values = [item.value.strip() for item in items]
+        if name in _PATH_SETTINGS:
+            values = [_anchored(value, path, where) for value in values]
+        settings[name] = values if isinstance(node, yaml.SequenceNode) else values[0]
+    return {name: value for name, value in settings.items() if value not in _UNSET}
+
+
+def _anchored(value: str, recipe: Path, where: str) -> str:
+    """A relative path means the one beside the recipe, unless that could be a mistake."""
+    beside, here = (recipe.parent / value).resolve(), Path(value).resolve()
+    if value in _UNSET or beside == here or not beside.exists():
+        return value
+    if here.exists():
+        raise InputError(f"{where}: {value} could mean {beside} or {here}; write the full path")
+    return str(beside)

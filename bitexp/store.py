@@ -1,0 +1,143 @@
+"""The cache of finished work: content key -> arrays and JSON. It alone decides what is done."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from platformdirs import user_cache_path
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from bitexp.errors import InputError
+from bitexp.records import Record
+
+FORMAT_VERSION = 1
+
+# Raise a kind's version with any fix that changes its results. Keys that are built from its keys
+# change with it.
+METHOD_VERSIONS = {
+    "image": 1,
+    "attack": 1,
+    "features": 1,
+    "training": 1,
+    "checkpoint": 1,
+    "network": 1,
+    "dropout": 1,
+    "fiedler": 1,
+    "detect": 1,
+}
+
+
+def digest(*parts: Any) -> str:
+    """A stable digest of JSON values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def digest_bytes(*buffers: Any) -> str:
+    hasher = hashlib.sha256()
+    for buffer in buffers:
+        hasher.update(buffer)
+    return hasher.hexdigest()[:32]
+
+
+def make_key(kind: str, *parts: Any) -> str:
+    return f"{digest(METHOD_VERSIONS[kind], *parts)}.{kind}"
+
+
+def seed_from(*parts: Any) -> int:
+    """A seed that depends on the parts and on nothing else."""
+    return int(digest(*parts)[:15], 16)
+
+
+def serialise(arrays: Mapping[str, np.ndarray], metadata: dict[str, str] | None = None) -> bytes:
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    return save({name: np.asarray(a, order="C") for name, a in arrays.items()}, metadata)
+
+
+@dataclass(frozen=True)
+class Store:
+    """A folder of safetensors files, one for each key, which processes can share."""
+
+    root: Path
+
+    @classmethod
+    def at(cls, folder: str | Path | None = None) -> "Store":
+        """The store in a folder, else in ``BITEXP_CACHE``, else in the user's cache."""
+        chosen = folder or os.environ.get("BITEXP_CACHE") or user_cache_path("bitexp")
+        root = Path(chosen).expanduser().resolve()
+        if root.is_file():
+            raise InputError(f"the cache {root} is a file; give a folder")
+        return cls(root)
+
+    @property
+    def entries(self) -> Path:
+        return self.root / f"bitexp-entries-v{FORMAT_VERSION}"
+
+    @property
+    def downloads(self) -> Path:
+        return self.root / "bitexp-downloads"
+
+    def path(self, key: str) -> str:
+        return f"{self.entries}/{key[:2]}/{key}"
+
+    def __contains__(self, key: str) -> bool:
+        """Whether the entry is there and whole. A truncated one counts as not done."""
+        try:
+            with safe_open(self.path(key), "np"):
+                return True
+        except (FileNotFoundError, SafetensorError):
+            return False
+
+    def put(self, key: str, arrays: Mapping[str, np.ndarray], data: Any = None) -> None:
+        """Writes an entry so that readers see all of it or none."""
+        path = Path(self.path(key))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+        try:
+            partial.write_bytes(serialise(arrays, {"json": json.dumps(data)}))
+            partial.replace(path)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
+
+    def get(self, key: str) -> tuple[dict[str, np.ndarray], Any]:
+        with safe_open(self.path(key), "np") as entry:
+            names = entry.keys()
+            arrays = {name: entry.get_tensor(name) for name in names}
+            return arrays, json.loads(entry.metadata()["json"])
+
+    def discard(self, key: str) -> None:
+        Path(self.path(key)).unlink(missing_ok=True)
+
+    def put_record(self, record: Record) -> None:
+        self.put(record.key, record.arrays, record.plain())
+
+    def get_record(self, key: str) -> Record:
+        arrays, plain = self.get(key)
+        return Record(**plain, arrays=arrays)
+
+    def require_space(self, size: int) -> None:
+        self.entries.mkdir(parents=True, exist_ok=True)
+        free = shutil.disk_usage(self.entries).free
+        if size > free:
+            raise InputError(
+                f"this needs about {size / 1e6:,.0f} MB in the cache {self.root}, which has "
+                f"{free / 1e6:,.0f} MB free; use --cache DIR, or run `bitexp cache --clear`"
+            )
+
+    def size(self) -> int:
+        folders = (self.entries, self.downloads)
+        return sum(p.stat().st_size for f in folders for p in f.rglob("*") if p.is_file())
+
+    def clear(self) -> None:
+        """Deletes what bitexp wrote, and nothing else that the folder may hold."""
+        for folder in (self.entries, self.downloads):
+            if folder.exists():
+                shutil.rmtree(folder)

@@ -1,0 +1,1 @@
+"""The one driver that runs every experiment: Optuna, executors and resume."""
