@@ -1,6 +1,7 @@
 """Using a caller's model and arrays without changing them."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -105,3 +106,14 @@ def logits_of(model: nn.Module, images: Tensor) -> Tensor:
     if not isinstance(outputs[0], Tensor) or outputs[0].ndim != 2 or outputs[0].shape[1] < 2:
         raise InputError("the model must return one tensor of logits, of shape (images, classes)")
     return torch.cat(outputs)
+
+
+def choose_device(wanted: str) -> str:
+    gpus = torch.cuda.device_count()
+    if wanted == "auto":
+        return "cuda" if gpus else "cpu"
+    match = re.fullmatch(r"cuda(?::(\d+))?", wanted)
+    if wanted != "cpu" and not (match and int(match[1] or 0) < gpus):
+        choices = ", ".join(["auto", "cpu", *(f"cuda:{index}" for index in range(gpus))])
+        raise InputError(f"there is no device {wanted!r} here; choices: {choices}")
+    return wanted

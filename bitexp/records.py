@@ -39,6 +39,12 @@ class Record:
         names = ("name", "key", "params", "metrics", "tags", "notes", "histories", "tables")
         return {name: getattr(self, name) for name in names}
 
+    def absorb(self, other: "Record") -> None:
+        """Adds another record's results to this one's."""
+        for name in ("metrics", "tags", "histories", "arrays", "tables"):
+            getattr(self, name).update(getattr(other, name))
+        self.notes += other.notes
+
     def group(self, prefix: str) -> dict[str, np.ndarray]:
         """The arrays named ``prefix/...``, without the prefix."""
         start = f"{prefix}/"

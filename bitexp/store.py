@@ -27,7 +27,6 @@ METHOD_VERSIONS = {
     "attack": 1,
     "features": 1,
     "training": 1,
-    "checkpoint": 1,
     "network": 1,
     "dropout": 1,
     "fiedler": 1,

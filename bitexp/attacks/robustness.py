@@ -40,7 +40,9 @@ def fgsm_curve(
                 model(sign_step(batch, signs, size, out=moved)) if size else logits
                 for size in [0, *sizes]
             ]
-            correct = torch.stack(outputs).cpu().float().numpy().argmax(axis=2) == truth.cpu().numpy()
+            correct = (
+                torch.stack(outputs).cpu().float().numpy().argmax(axis=2) == truth.cpu().numpy()
+            )
             right += (correct[1:] & correct[0]).sum(axis=1)
     return Curve(right / len(images), unmoved / len(images))
 

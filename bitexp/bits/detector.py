@@ -48,7 +48,9 @@ class BitDetector(ClassifierMixin, BaseEstimator):
     def decision_function(self, X: Any) -> np.ndarray:
         """With two classes, one score an image; above zero means the second (adversarial)."""
         check_is_fitted(self)
-        bits = X if isinstance(X, Bits) else Bits.from_array(validate_data(self, X, reset=False) > 0)
+        bits = (
+            X if isinstance(X, Bits) else Bits.from_array(validate_data(self, X, reset=False) > 0)
+        )
         if bits.size != self.n_features_in_:
             raise InputError(f"fitted on {self.n_features_in_} bits an image, got {bits.size}")
         scores = bits.take(self.columns_).to_array() @ self.coef_.T + self.intercept_
@@ -56,7 +58,9 @@ class BitDetector(ClassifierMixin, BaseEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         scores = self.decision_function(X)
-        return self.classes_[(scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)]
+        return self.classes_[
+            (scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)
+        ]
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The fitted state, which needs no pickle to be saved."""

@@ -95,7 +95,9 @@ class Bits:
         if wanted.min() < 0 or wanted.max() >= self.size:
             raise InputError(f"bit indices must lie between 0 and {self.size - 1}")
         taken, wanted = Bits.zeros(len(self), len(wanted)), wanted.astype(np.int64)
-        parallel_map(lambda s: _take(self.packed[s], wanted, taken.packed[s]), spans(len(self), 1024))
+        parallel_map(
+            lambda s: _take(self.packed[s], wanted, taken.packed[s]), spans(len(self), 1024)
+        )
         return taken
 
 

@@ -111,7 +111,9 @@ def _module_stack(model: nn.Module) -> Iterator[list[tuple[str, str]]]:
     with ExitStack() as hooks:
         for path, module in model.named_modules():
             entry = (path, type(module).__name__)
-            hooks.enter_context(module.register_forward_pre_hook(lambda *_, e=entry: stack.append(e)))
+            hooks.enter_context(
+                module.register_forward_pre_hook(lambda *_, e=entry: stack.append(e))
+            )
             hooks.enter_context(module.register_forward_hook(leave))
         yield stack
 

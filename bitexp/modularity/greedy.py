@@ -59,7 +59,9 @@ def remove_by_mutual_information(
         table[:] = -1
         distinct = 0
         for s in range(count):
-            name = names[s] ^ (flips[order[step - 1]] * states[rows[s], order[step - 1]] if step else 0)
+            name = names[s] ^ (
+                flips[order[step - 1]] * states[rows[s], order[step - 1]] if step else 0
+            )
             slot = _slot(table, names, name)
             if table[slot] < 0:
                 table[slot] = distinct
@@ -90,7 +92,11 @@ def remove_by_mutual_information(
 @compiled
 def _shared(a: int, b: int, c: int, d: int, xlogx: np.ndarray) -> float:
     """A group's part of I(in; out | groups), from its 2 x 2 counts."""
-    return _entropy(a + b, a + b + c + d, xlogx) - _entropy(a, a + c, xlogx) - _entropy(b, b + d, xlogx)
+    return (
+        _entropy(a + b, a + b + c + d, xlogx)
+        - _entropy(a, a + c, xlogx)
+        - _entropy(b, b + d, xlogx)
+    )
 
 
 @compiled
@@ -122,7 +128,9 @@ def remove_by_coinformation(
                             upper[cell, node] += cells[row, cell] * states[row, node]
             for node in range(nodes):
                 e, f, g, h = upper[0, node], upper[1, node], upper[2, node], upper[3, node]
-                left[node] += _shared(e, f, g, h, xlogx) + _shared(a - e, b - f, c - g, d - h, xlogx)
+                left[node] += _shared(e, f, g, h, xlogx) + _shared(
+                    a - e, b - f, c - g, d - h, xlogx
+                )
         order[step] = node = _best(left, remaining)
         remaining[node], groups = False, groups[:0]
         for start, stop in mixed:

@@ -30,7 +30,9 @@ class Removal:
             losses = self.values[:, 1:2] - self.values[:, 1:]
             entries = np.cumsum(losses, axis=1) - losses
             peaks = entries.max(axis=1, keepdims=True)
-            entries = np.divide(entries, peaks, out=np.zeros_like(entries), where=peaks >= _EMPTY_ROW)
+            entries = np.divide(
+                entries, peaks, out=np.zeros_like(entries), where=peaks >= _EMPTY_ROW
+            )
         elif form == "removal":
             entries = np.maximum(-np.diff(self.values, axis=1), 0)
         else:

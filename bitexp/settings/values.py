@@ -83,3 +83,10 @@ def show(value: Any) -> str:
             return short
         return f"{levels}/255" if levels / 255 == value else repr(value)
     return "" if value is None else str(value)
+
+
+def brief(values: tuple[Any, ...]) -> str:
+    """A list short enough for the name of a run."""
+    if len(values) <= 3:
+        return show(values)
+    return f"{show(values[0])},...,{show(values[-1])}"

@@ -33,7 +33,10 @@ def _blocked_layout(pixels: int, width: int, classes: int) -> tuple[np.ndarray, 
     """Where each weight lies in the kernel's blocks, and their total size."""
     places, size = [], 0
     second_rows = kernel.padded(width + 1, kernel.UNROLL)
-    for inputs, rows, outputs in ((pixels + 1, pixels + 1, width), (width + 1, second_rows, classes)):
+    for inputs, rows, outputs in (
+        (pixels + 1, pixels + 1, width),
+        (width + 1, second_rows, classes),
+    ):
         row, unit = np.divmod(np.arange(inputs * outputs), outputs)
         places.append(size + (unit // LANES * rows + row) * LANES + unit % LANES)
         size += kernel.padded(outputs, LANES) * rows
@@ -102,7 +105,13 @@ class DenseForm(Form):
             step = step + 1
             first, second = (c.float() for c in bias_corrections(step))
             weights, means, squares = adam(
-                weights.detach(), means, squares, gradient, decay, first * plan.learning_rate, second
+                weights.detach(),
+                means,
+                squares,
+                gradient,
+                decay,
+                first * plan.learning_rate,
+                second,
             )
             losses += errors.detach() * order.shape[1] / count
         checks = [check for _, check in draws]
@@ -131,7 +140,9 @@ class DenseForm(Form):
 
         def through(values: Tensor, layer: str, matrix: Tensor) -> Tensor:
             if keys is not None and layer == plan.dropout_on:
-                draws = mask_draw(torch.arange(values.shape[2], device=self.device), keys[..., None])
+                draws = mask_draw(
+                    torch.arange(values.shape[2], device=self.device), keys[..., None]
+                )
                 least = self._tensor([[[n.plan.threshold(layer)]] for n in networks])
                 kept = self._tensor([[[1 - n.plan.effective_rate]] for n in networks]).float()
                 values = values * (draws >= least) / kept

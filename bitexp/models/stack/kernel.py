@@ -101,7 +101,12 @@ def _dense_entries(stride: int, count: int) -> _Entries:
 
 @compiled
 def _drop_pixels(
-    data: SparseImages, order: np.ndarray, keys: np.ndarray, threshold: int, bias: float, out: _Entries
+    data: SparseImages,
+    order: np.ndarray,
+    keys: np.ndarray,
+    threshold: int,
+    bias: float,
+    out: _Entries,
 ) -> None:
     entries, starts, rows, values = data.entries, data.starts, out.rows, out.values
     at = 0

@@ -116,7 +116,9 @@ class Network:
         sample = [rng.choice(m, n, replace=False) if 0 < n < len(m) else m for m in members]
         return training, with_masks(np.concatenate(sample))
 
-    def finish_epoch(self, loss: float, outputs: np.ndarray, labels: np.ndarray, images: int) -> None:
+    def finish_epoch(
+        self, loss: float, outputs: np.ndarray, labels: np.ndarray, images: int
+    ) -> None:
         """Takes the stop check's outputs, and keeps the weights if they are due."""
         plan = self.plan
         if plan.stop_metric == "balanced":
@@ -146,25 +148,40 @@ class Network:
 
     def module(self, snapshot: str) -> nn.Sequential:
         """A snapshot as an ordinary torch model."""
-        linears = []
-        for matrix in self.layers(torch.from_numpy(self.snapshots[snapshot])):
-            linear = nn.Linear(len(matrix) - 1, matrix.shape[1], device="meta")
-            weights = {"weight": matrix[:-1].T.contiguous(), "bias": matrix[-1].clone()}
-            linear.load_state_dict(weights, assign=True)
-            linears.append(linear)
-        output = nn.Sigmoid() if self.plan.output == "sigmoid" else nn.Tanh()
-        return nn.Sequential(linears[0], nn.Tanh(), linears[1], output).requires_grad_(False).eval()
+        weights = {}
+        for name, matrix in zip(
+            "02", self.layers(torch.from_numpy(self.snapshots[snapshot])), strict=True
+        ):
+            weights |= {
+                f"{name}.weight": matrix[:-1].T.contiguous(),
+                f"{name}.bias": matrix[-1].clone(),
+            }
+        return as_module(weights, self.plan.output)
 
     def dump(self) -> tuple[dict[str, np.ndarray], dict[str, int]]:
         """What ``restore`` needs."""
         curves = {"losses": np.array(self.losses), "accuracies": np.array(self.accuracies)}
         data = {"pixels": self.pixels, "classes": self.classes, "stop_epoch": self.stop_epoch}
-        return {"state": self.state, **curves, **self.snapshots}, data | {"converged": self.converged}
+        return {"state": self.state, **curves, **self.snapshots}, data | {
+            "converged": self.converged
+        }
 
     @classmethod
     def restore(cls, plan: Plan, arrays: dict[str, np.ndarray], data: dict) -> "Network":
         curves = {name: arrays.pop(name).tolist() for name in ("losses", "accuracies")}
         return cls(plan, state=arrays.pop("state"), snapshots=arrays, **curves, **data)
+
+
+def as_module(weights: dict[str, torch.Tensor], output: str) -> nn.Sequential:
+    (width, pixels), classes = weights["0.weight"].shape, len(weights["2.bias"])
+    model = nn.Sequential(
+        nn.Linear(pixels, width, device="meta"),
+        nn.Tanh(),
+        nn.Linear(width, classes, device="meta"),
+        nn.Sigmoid() if output == "sigmoid" else nn.Tanh(),
+    )
+    model.load_state_dict(weights, assign=True)
+    return model.requires_grad_(False).eval()
 
 
 @njit(nogil=True, cache=True, error_model="numpy")

@@ -1,0 +1,84 @@
+"""Sweeps, reports and detectors from Python."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import optuna
+import pandas as pd
+
+from bitexp.registry import EXPERIMENTS
+from bitexp.reports.publish import build_report, write_report
+from bitexp.reports.tables import results_table
+from bitexp.settings.recipes import with_recipe
+from bitexp.sweep.driver import run_sweep
+from bitexp.tracking.location import Location
+from bitexp.tracking.reading import find_run, read_run, read_sweep
+from bitexp.tracking.runs import log_files
+
+if TYPE_CHECKING:
+    from bitexp.experiments.saved_detector import SavedDetector
+
+
+class SweepResult(NamedTuple):
+    """A row for each trial, the Optuna study, and the id of the sweep's MLflow run."""
+
+    table: pd.DataFrame
+    study: optuna.Study
+    run_id: str
+
+
+def _sweep(kind: str, settings: dict[str, Any]) -> SweepResult:
+    outcome = run_sweep(kind, EXPERIMENTS[kind].settings.parse(with_recipe(kind, settings)))
+    return SweepResult(
+        pd.DataFrame(results_table(outcome.sweep)), outcome.study, outcome.sweep.run_id
+    )
+
+
+def dropout_sweep(**settings: Any) -> SweepResult:
+    """Runs ``bitexp dropout``. Keywords are its flags, with underscores."""
+    return _sweep("dropout", settings)
+
+
+def fiedler_sweep(**settings: Any) -> SweepResult:
+    """Runs ``bitexp fiedler``. Keywords are its flags, with underscores."""
+    return _sweep("fiedler", settings)
+
+
+def detect_sweep(**settings: Any) -> SweepResult:
+    """Runs ``bitexp detect``. Keywords are its flags, with underscores."""
+    return _sweep("detect", settings)
+
+
+def redraw_report(run_id: str, folder: str | Path | None = None) -> None:
+    """Draws a sweep's report again from MLflow alone, onto its run or into a folder."""
+    client = Location.current().open()
+    report = build_report(read_sweep(client, run_id))
+    if folder is None:
+        log_files(client, run_id, partial(write_report, report))
+    else:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        write_report(report, Path(folder))
+
+
+def load_detector(
+    run_id: str, *, weights: str | Path | None = None, device: str = "auto"
+) -> "SavedDetector":
+    """The detector of a ``detect`` trial, or of a sweep's best trial.
+
+    ``weights`` is for a weights file that has moved since.
+    """
+    from bitexp.experiments.saved_detector import SavedDetector
+
+    client = Location.current().open()
+    tags = find_run(client, run_id).data.tags
+    trial, _ = read_run(client, tags.get("bitexp.best_trial", run_id))
+    return SavedDetector(trial, weights, device)
+
+
+def score_images(
+    run_id: str, images: str | Path | Iterable[str | Path], **options: Any
+) -> pd.DataFrame:
+    """Scores image files and folders with a logged detector. Options are ``load_detector``'s."""
+    return load_detector(run_id, **options).score(images)

@@ -1,0 +1,94 @@
+"""What each command does."""
+
+import shlex
+import sys
+from typing import Any
+
+from bitexp.errors import InputError
+from bitexp.registry import EXPERIMENTS
+from bitexp.settings.images import ModelSettings
+from bitexp.settings.recipes import bundled_recipes, with_recipe
+
+_DEMO_NOTICE = (
+    "This is a tour on 5,000 digits, not the papers' figures. `bitexp recipes` lists the real ones."
+)
+
+
+def sweep(kind: str, values: dict[str, Any]) -> None:
+    settings = EXPERIMENTS[kind].settings.parse(with_recipe(kind, values))
+    from bitexp.reports.publish import console_summary
+    from bitexp.sweep.driver import run_sweep
+
+    outcome = run_sweep(kind, settings)
+    print(f"\n{console_summary(outcome.sweep)}\n")
+    print(f"Run     {outcome.sweep.run_id}, with report.html among its artifacts")
+    print(f"MLflow  {outcome.tracker.where_to_look()}")
+    print(f"Optuna  optuna-dashboard {outcome.storage}   (study {outcome.study.study_name})\n")
+
+
+def demo(**values: Any) -> None:
+    print(_DEMO_NOTICE, end="\n\n", flush=True)
+    for kind in ("dropout", "fiedler", "detect"):
+        sweep(kind, values | {"config": bundled_recipes()[f"{kind}/demo"]})
+    print(_DEMO_NOTICE)
+
+
+def recipes() -> None:
+    for name, path in bundled_recipes().items():
+        kind, _, short = name.partition("/")
+        title = path.read_text(encoding="utf-8").partition("\n")[0]
+        print(f"{f'bitexp {kind} --config {shlex.quote(short)}':<46}{title}")
+
+
+def layers(**values: Any) -> None:
+    settings = ModelSettings.parse(values)
+    from bitexp.models.classifier import ModelSpec
+    from bitexp.models.taps import choose_taps
+
+    taps = next(iter(ModelSpec.each(settings).values())).load().taps
+    defaults = choose_taps(taps, ["all"])
+    print(f"{'layer':>5}  {'name':<32}{'shape':<16}{'bits':>10}")
+    for tap in defaults:
+        print(
+            f"{tap.position:>5}  {tap.name:<32}{'x'.join(map(str, tap.shape)):<16}{tap.size:>10,}"
+        )
+    if others := taps[len(defaults) :]:
+        print(
+            f"{len(others)} earlier calls of reused ReLU modules can be named too, as in {others[0].name}."
+        )
+
+
+def ui(port: int, experiment_name: str | None) -> None:
+    if not 0 < port < 2**16:
+        raise InputError(f"a port is between 1 and 65535, not {port}")
+    from bitexp.tracking.ui import serve_ui
+
+    try:
+        serve_ui(port, experiment_name)
+    except KeyboardInterrupt:
+        return
+
+
+def report(run_id: str, output: str | None) -> None:
+    from bitexp.api import redraw_report
+
+    redraw_report(run_id, output)
+    print(f"Wrote report.html, its figures and its tables to {output or f'the run {run_id}'}.")
+
+
+def score(run_id: str, images: list[str], weights: str | None, device: str) -> None:
+    from bitexp.api import load_detector
+    from bitexp.reports.tables import as_csv
+
+    detector = load_detector(run_id, weights=weights, device=device)
+    print(f"Detector: {detector.name}", file=sys.stderr)
+    sys.stdout.write(as_csv(detector.score(images).to_dict("records")))
+
+
+def cache(cache: str | None = None, clear: bool = False) -> None:
+    from bitexp.store import Store
+
+    store = Store.at(cache)
+    if clear:
+        store.clear()
+    print(f"{store.root}: {store.size() / 1e6:,.1f} MB")

@@ -1,0 +1,159 @@
+"""The dropout sweep: a trial is a rate, a width and a weight decay, with its replicates."""
+
+from dataclasses import fields, replace
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from bitexp.analysis.network import Scoring, network_metrics
+from bitexp.attacks.base import input_gradient
+from bitexp.attacks.robustness import LOSSES
+from bitexp.data.digits import DigitSource
+from bitexp.experiments.base import Axis, Experiment, Stage
+from bitexp.experiments.training import TrainAndScore, network_key
+from bitexp.models.stack.network import Plan, as_module
+from bitexp.records import Point, Record
+from bitexp.settings.dropout import DropoutSettings
+from bitexp.settings.values import brief, show
+from bitexp.store import Store, make_key
+from bitexp.threads import spans
+
+# A cluster gets small stacks, so that every worker has one.
+_STACK, _CLUSTER_STACK = 104, 8
+_CURVE_POINTS = 60
+_TRIAL_ONLY = ("effective_rate", "networks", "converged_networks")
+
+
+class Dropout(Experiment):
+    kind = "dropout"
+
+    def __init__(self, settings: DropoutSettings, store: Store) -> None:
+        super().__init__(settings, store)
+        self.settings = settings
+        self._source = DigitSource.find(settings.data, store.downloads, self.reading)
+        self.scoring = Scoring(*(getattr(settings, field.name) for field in fields(Scoring)))
+        self.axes = {
+            "rate": Axis("rates", settings.rates),
+            "width": Axis("widths", settings.widths),
+            "weight_decay": Axis("weight_decays", settings.weight_decays, log=True),
+            "replicates": Axis("replicates", (settings.replicates,)),
+        }
+        self.digests = {"data": self._source.load().digest}
+        self.metrics = [*network_metrics(self.scoring, self.source.load().classes), *_TRIAL_ONLY]
+        swept = [a for name, a in self.axes.items() if name == "rate" or len(a.values) > 1]
+        axes = " ".join(f"{axis.setting}={brief(axis.values)}" for axis in swept)
+        self.title = (
+            f"{Path(self._source.location).name} {settings.protocol} {axes} x{settings.replicates}"
+        )
+
+    @property
+    def source(self) -> DigitSource:
+        return replace(
+            self._source, validation_seed=self.settings.seed if self.validating else None
+        )
+
+    def _plans(self, point: Point) -> list[Plan]:
+        values = dict(self.settings) | point | {"replicate": 0}
+        first = Plan(*(values[field.name] for field in fields(Plan)))
+        return [replace(first, replicate=replicate) for replicate in range(point["replicates"])]
+
+    def _network_key(self, plan: Plan) -> str:
+        return network_key(self.source.load().digest, plan, self.scoring)
+
+    def key(self, point: Point) -> str:
+        return make_key("dropout", self._network_key(self._plans(point)[0]), point["replicates"])
+
+    def is_done(self, point: Point) -> bool:
+        return all(self._network_key(plan) in self.store for plan in reversed(self._plans(point)))
+
+    def plan(self, points: list[Point]) -> list[Stage]:
+        data = self.source.load()
+        missing = [
+            p
+            for point in points
+            for p in self._plans(point)
+            if self._network_key(p) not in self.store
+        ]
+        size, jobs = _CLUSTER_STACK if self.settings.scheduler else _STACK, []
+        for _, group in groupby(sorted(missing, key=lambda p: p.width), key=lambda p: p.width):
+            plans = list(group)
+            jobs += [
+                TrainAndScore(
+                    self.source, data.digest, plans[span], self.scoring, self.settings.device
+                )
+                for span in spans(len(plans), size)
+            ]
+        # Weights and two moments, and two snapshots in each of two entries.
+        disk = sum(7 * 4 * plan.width * data.train_images.shape[1] for plan in missing)
+        return [Stage("training", "networks", jobs, disk)]
+
+    def record(self, point: Point) -> Record:
+        plans, networks = self._plans(point), []
+        swept = {name: point[name] for name in ("rate", "width", "weight_decay")}
+        swept["effective_rate"] = plans[0].effective_rate
+        family = self._network_key(plans[0])
+        for plan in plans:
+            network = self.store.get_record(self._network_key(plan))
+            network.name = f"{self.trial_name(point)} #{plan.replicate}"
+            network.params = swept | {"replicate": plan.replicate, "seed": plan.seed}
+            network.metrics |= swept
+            network.tags["bitexp.family"] = family
+            networks.append(network)
+        trial = _trial_of(networks)
+        trial.metrics |= swept
+        return trial
+
+    def trial_name(self, point: Point) -> str:
+        shown = ["rate", "width", *(["weight_decay"] if point["weight_decay"] else [])]
+        return " ".join(f"{name}={show(point[name])}" for name in shown)
+
+    def summary(self, trials: list[Record]) -> Record:
+        """An attack on one test image, for the report's first figure."""
+        data, weights = self.source.load(), trials[0].children[0].group("weights")
+        index = int(np.argmax(data.test_labels == min(6, len(data.classes) - 1)))
+        image = torch.from_numpy(data.test_images[index : index + 1]) / 255
+        label = torch.from_numpy(data.test_labels[index : index + 1])
+        model = as_module(
+            {name: torch.from_numpy(w) for name, w in weights.items()}, self.settings.output
+        )
+        gradient, _ = input_gradient(model, image, label, LOSSES[self.scoring.fgsm_loss])
+        example = torch.cat([image, gradient.sign()]).reshape(2, *data.shape).numpy()
+        return Record(arrays={"fgsm_example": example, "classes": data.classes})
+
+
+def _trial_of(networks: list[Record]) -> Record:
+    """Means over the converged networks; the control and the share converged count them all."""
+    converged = [network for network in networks if network.metrics["converged"]]
+    trial = Record(children=networks, notes=sorted({note for n in networks for note in n.notes}))
+    for name in dict.fromkeys(name for network in networks for name in network.metrics):
+        counts_all = name in ("converged", "smearing_shuffled") or name.startswith("control_")
+        values = [
+            n.metrics[name] for n in (networks if counts_all else converged) if name in n.metrics
+        ]
+        if values:
+            trial.metrics[name] = float(np.mean(values))
+    trial.metrics |= {"networks": len(networks), "converged_networks": len(converged)}
+    if not converged:
+        trial.notes.append("No network converged; use --epochs N to train for a fixed length.")
+    elif len(converged) < len(networks):
+        trial.notes.append(
+            f"{len(networks) - len(converged)} networks did not converge and are left out."
+        )
+    first = (converged or networks)[0]
+    trial.arrays = {name: array for name, array in first.arrays.items() if "/" not in name}
+    trial.arrays["fgsm_curves"] = np.stack([network.arrays["fgsm_curve"] for network in networks])
+    for name in ("train_loss", "stop_check"):
+        curves = [network.arrays[name] for network in networks]
+        epochs = np.unique(
+            np.geomspace(1, max(map(len, curves)), _CURVE_POINTS).round().astype(int)
+        )
+        trial.histories[name] = [
+            (
+                int(epoch),
+                float(np.mean([curve[epoch - 1] for curve in curves if len(curve) >= epoch])),
+            )
+            for epoch in epochs
+        ]
+    return trial

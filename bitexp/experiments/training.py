@@ -1,0 +1,101 @@
+"""The job that trains a stack of networks and scores them."""
+
+import time
+from dataclasses import astuple, dataclass
+from functools import lru_cache
+
+import torch
+
+from bitexp.analysis.network import Scoring, Side, score_network
+from bitexp.borrow import choose_device
+from bitexp.data.digits import DigitSource
+from bitexp.errors import InputError
+from bitexp.experiments.base import Progress
+from bitexp.models.stack.forms import Form, best_form
+from bitexp.models.stack.network import Network, Plan
+from bitexp.store import Store, make_key
+
+CHECKPOINT_SECONDS = 20.0
+
+
+def network_key(data_digest: str, plan: Plan, scoring: Scoring) -> str:
+    return make_key("network", _training_key(data_digest, plan), astuple(scoring))
+
+
+def _training_key(data_digest: str, plan: Plan) -> str:
+    return make_key("training", data_digest, tuple(vars(plan).values()))
+
+
+@lru_cache(maxsize=1)
+def _form(source: DigitSource, device: str) -> Form:
+    data = source.load()
+    return best_form(data.train_images, data.train_labels, len(data.classes), device)
+
+
+@lru_cache(maxsize=1)
+def _sides(source: DigitSource, device: str) -> tuple[Side, Side]:
+    data = source.load()
+    return (
+        Side(torch.from_numpy(data.train_images).to(device).float().div_(255), data.train_labels),
+        Side(torch.from_numpy(data.test_images).to(device).float().div_(255), data.test_labels),
+    )
+
+
+@dataclass(frozen=True)
+class TrainAndScore:
+    """A network's entry holds its latest checkpoint, and in the end its finished state."""
+
+    source: DigitSource
+    data_digest: str
+    plans: list[Plan]
+    scoring: Scoring
+    device: str
+
+    @property
+    def units(self) -> int:
+        return len(self.plans)
+
+    def run(self, store: Store, progress: Progress) -> None:
+        data, device = self.source.load(), choose_device(self.device)
+        if data.digest != self.data_digest:
+            raise InputError(f"{self.source.location} changed while it was in use")
+        networks = [self._resume(store, plan) for plan in self.plans]
+        if live := [network for network in networks if not network.is_done(len(data.train_labels))]:
+            self._train(store, live, device, progress)
+        for network in networks:
+            record = score_network(
+                network, *_sides(self.source, device), data.classes, self.scoring
+            )
+            record.key = network_key(self.data_digest, network.plan, self.scoring)
+            store.put_record(record)
+
+    def _resume(self, store: Store, plan: Plan) -> Network:
+        key, data = _training_key(self.data_digest, plan), self.source.load()
+        if key in store:
+            return Network.restore(plan, *store.get(key))
+        return Network.initial(plan, data.train_images.shape[1], len(data.classes))
+
+    def _train(
+        self, store: Store, networks: list[Network], device: str, progress: Progress
+    ) -> None:
+        from bitexp.models.stack.module import NetworkStack
+
+        form, saved = _form(self.source, device), time.monotonic()
+
+        def after_epoch(retired: list[Network], live: list[Network]) -> None:
+            nonlocal saved
+            due = time.monotonic() - saved >= CHECKPOINT_SECONDS
+            for network in retired + live if due else retired:
+                store.put(_training_key(self.data_digest, network.plan), *network.dump())
+            saved = time.monotonic() if due else saved
+            progress(self.units - sum(1 - _share_done(n, len(form.labels)) for n in live))
+
+        NetworkStack(form, networks, after_epoch).fit(device)
+
+
+def _share_done(network: Network, images: int) -> float:
+    """Exact for a fixed length. Under a stop rule it is a guess, which only ever rises."""
+    if network.plan.epochs:
+        return network.epoch / network.plan.epochs
+    steps = network.epoch * network.plan.steps_per_epoch(images)
+    return steps / (steps + 3000)

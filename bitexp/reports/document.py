@@ -1,0 +1,29 @@
+"""What a report is made of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from matplotlib.figure import Figure
+
+from bitexp.records import Record, Table
+
+
+@dataclass(frozen=True)
+class Section:
+    """A figure or a table under a title. ``name`` is the stem of its files."""
+
+    name: str
+    title: str
+    text: str = ""
+    draw: Callable[[], Figure] | None = None
+    table: Table = field(default_factory=list)
+
+
+@dataclass
+class Report:
+    """``summary`` holds the metrics that go on the sweep's run; ``files`` are further CSV tables."""
+
+    sweep: Record
+    sections: list[Section] = field(default_factory=list)
+    summary: Record = field(default_factory=Record)
+    files: dict[str, Table] = field(default_factory=dict)

@@ -1,0 +1,37 @@
+"""What a sweep is: the name of its study, and the record of how it was run."""
+
+import platform
+from importlib.metadata import version
+
+from bitexp.errors import redact
+from bitexp.experiments.base import Experiment
+from bitexp.records import Record
+from bitexp.settings.base import SweepSettings
+from bitexp.store import METHOD_VERSIONS, digest
+from bitexp.version import VERSION
+
+_LIBRARIES = ("torch", "lightning", "mlflow", "optuna", "numpy", "numba", "scikit-learn", "pillow")
+# These say where things are; what they hold enters through the digests.
+_PATHS = ("data", "labels", "adversarial", "weights", "model")
+
+
+def study_name(experiment: Experiment, settings: SweepSettings) -> str:
+    """A digest of all that is not swept, so that more rates or k values extend the same study."""
+    swept = [axis.setting for axis in experiment.axes.values()]
+    left_out = {*settings.EXECUTION, *_PATHS, *swept, "trials"}
+    fixed = settings.model_dump(exclude=left_out)
+    return f"{experiment.kind}-{digest(fixed, experiment.digests, METHOD_VERSIONS)[:12]}"
+
+
+def sweep_record(experiment: Experiment, settings: SweepSettings) -> Record:
+    """The sweep's record before any work."""
+    versions = {"bitexp": VERSION, "python": platform.python_version()}
+    versions |= {name: version(name) for name in _LIBRARIES}
+    searching = f" {settings.sampler}" if experiment.validating else ""
+    return Record(
+        name=f"{experiment.kind}{searching} {experiment.title}",
+        params={name: redact(value) for name, value in settings.typed().items()},
+        tags={f"version.{name}": value for name, value in versions.items()}
+        | {f"digest.{name}": value for name, value in experiment.digests.items()},
+        notes=list(experiment.notes),
+    )

@@ -1,0 +1,133 @@
+"""The Optuna study of a sweep. Only finished trials enter it, so an interruption leaves none open."""
+
+import os
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import optuna
+from filelock import FileLock
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+from optuna.storages import BaseStorage, JournalStorage, RDBStorage
+from optuna.storages.journal import JournalFileBackend
+from optuna.trial import FrozenTrial, TrialState, create_trial
+
+from bitexp.errors import InputError, one_line
+from bitexp.experiments.base import Axis
+from bitexp.records import Point, Record
+
+STORAGE_VARIABLE = "BITEXP_OPTUNA_STORAGE"
+DIRECTIONS = {"max": "maximize", "min": "minimize"}
+
+
+@contextmanager
+def quiet_optuna() -> Iterator[None]:
+    level = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(level)
+
+
+class _JournalLock:
+    """Unlike Optuna's own lock it dies with its process, and it removes a half-written last line."""
+
+    def __init__(self, journal: Path) -> None:
+        self.journal, self.lock = journal, FileLock(f"{journal}.flock")
+
+    def acquire(self) -> bool:
+        self.lock.acquire()
+        with self.journal.open("a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            if file.read(1) not in (b"", b"\n"):
+                file.seek(0)
+                file.truncate(file.read().rfind(b"\n") + 1)
+        return True
+
+    def release(self) -> None:
+        self.lock.release()
+
+
+def open_storage(state: Path) -> tuple[BaseStorage, str]:
+    """The storage, and how to name it in a shell command without showing a password."""
+    if url := os.environ.get(STORAGE_VARIABLE):
+        try:
+            with FileLock(state / "store.lock"):
+                return RDBStorage(url), f'"${STORAGE_VARIABLE}"'
+        except Exception as error:
+            raise InputError(f"cannot open {STORAGE_VARIABLE}: {one_line(error)}") from None
+    journal = state / "studies.journal"
+    lock: Any = _JournalLock(journal)
+    return JournalStorage(JournalFileBackend(str(journal), lock)), shlex.quote(str(journal))
+
+
+class Ledger:
+    """Adds each trial to the study once."""
+
+    def __init__(
+        self, storage: BaseStorage, name: str, axes: dict[str, Axis], objective: str, direction: str
+    ) -> None:
+        self.study = optuna.create_study(
+            storage=storage, study_name=name, direction=DIRECTIONS[direction], load_if_exists=True
+        )
+        self.study.set_user_attr("objective", objective)
+        self.axes, self.objective = axes, objective
+        trials = self.study.get_trials(deepcopy=False)
+        self._count = len(trials)
+        self._finished = {t.user_attrs.get("key"): t for t in trials if t.state != TrialState.FAIL}
+
+    def enter(self, point: Point, record: Record, is_live: Callable[[str], bool]) -> int:
+        """The trial's number. It is entered anew only if the run that it pointed at is gone."""
+        known = self._finished.get(record.key)
+        if known and (
+            known.user_attrs["run_id"] == record.run_id or is_live(known.user_attrs["run_id"])
+        ):
+            return known.number
+        value = record.metrics.get(self.objective)
+        state = TrialState.PRUNED if value is None else TrialState.COMPLETE
+        attributes = {"key": record.key, "run_id": record.run_id, "notes": record.notes}
+        self._finished[record.key] = self._add(point, state, value, attributes)
+        return self._finished[record.key].number
+
+    def fail(self, point: Point, reason: str) -> None:
+        self._add(point, TrialState.FAIL, None, {"error": reason})
+
+    def _add(
+        self, point: Point, state: TrialState, value: float | None, attributes: dict
+    ) -> FrozenTrial:
+        params, distributions = {}, {}
+        for name, each in point.items():
+            params[name], distributions[name] = self._encoded(name, each)
+        texts = {name: each for name, each in point.items() if isinstance(each, str)}
+        trial = create_trial(
+            state=state,
+            value=value,
+            params=params,
+            distributions=distributions,
+            user_attrs=texts | attributes,
+        )
+        self.study.add_trial(trial)
+        trial.number, self._count = self._count, self._count + 1
+        return trial
+
+    def _encoded(self, name: str, value: Any) -> tuple[Any, BaseDistribution]:
+        """A study's categories can never change, so open-ended text is numbered as it is met."""
+        axis = self.axes[name]
+        if axis.choices:
+            return value, CategoricalDistribution(axis.choices)
+        if isinstance(value, str):
+            met = self.study.user_attrs.get(name, [])
+            if any(each not in met for each in axis.values):
+                met = list(dict.fromkeys([*met, *axis.values]))
+                self.study.set_user_attr(name, met)
+            return met.index(value), IntDistribution(0, len(met) - 1)
+        kind = IntDistribution if isinstance(value, int) else FloatDistribution
+        return value, kind(min(value, *axis.values), max(value, *axis.values))

@@ -1,0 +1,33 @@
+name: bitexp
+channels:
+  - conda-forge
+dependencies:
+  - python=3.11
+  - pip
+  # `python -m bitexp` runs the project's own copy, so only its dependencies are installed.
+  - pip:
+      - filelock>=3.13
+      - huggingface-hub>=0.30
+      - jinja2>=3.1
+      - lightning>=2.5
+      - llvmlite>=0.45
+      - matplotlib>=3.9
+      - mlflow>=3.10
+      - mlxtend>=0.23
+      - numba>=0.62
+      - numpy>=2.0
+      - optuna>=4.2
+      - pandas>=2.2
+      - pillow>=10.3
+      - platformdirs>=4
+      - psutil>=5.9
+      - pydantic>=2.9
+      - pyyaml>=6
+      - safetensors>=0.4
+      - scikit-learn>=1.6
+      - scipy>=1.13
+      - threadpoolctl>=3.5
+      - timm>=1.0.15
+      - torch>=2.6
+      - torchvision>=0.21
+      - tqdm>=4.66

@@ -1,0 +1,6 @@
+# Tables 2 and 3, set 'subclasses'. Add --data and, for DAmageNet, --adversarial.
+classes: subclasses
+attacks: all
+epsilons: 8/255
+k: [1000, 2048]
+pairs: all
