@@ -10,6 +10,7 @@ from bitexp.analysis.sharing import SMEARING_METRICS, attempt, hessian_record, s
 from bitexp.attacks.robustness import fgsm_curve
 from bitexp.models.stack.network import Network, balanced_accuracies
 from bitexp.records import Record, finite, grouped
+from bitexp.settings.values import show
 from bitexp.store import seed_from
 
 _CONTROLLED = ("robustness", "smearing", "h_c", "test_accuracy")
@@ -32,8 +33,9 @@ class Side:
     labels: np.ndarray
 
 
-def epsilon_metric(epsilon: float) -> str:
-    return f"fgsm_accuracy_{epsilon:g}"
+def epsilon_metric(epsilon: float, attack: str = "fgsm") -> str:
+    """As in fgsm_accuracy_0.05 and fgsm_accuracy_8_255."""
+    return f"{attack}_accuracy_{show(float(epsilon)).replace('/', '_')}"
 
 
 def network_metrics(scoring: Scoring, classes: np.ndarray) -> list[str]:

@@ -67,3 +67,13 @@ def attempt(record: Record, name: str, measure: Any) -> None:
         record.absorb(measure())
     except NotApplicableError as reason:
         record.notes.append(f"{name} skipped: {reason}")
+
+
+def informative_units(activations: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
+    """The sorted indices of the units whose variance the class explains best, as ANOVA's F ranks them."""
+    centred = activations - activations.mean(axis=0, dtype=float)
+    between = sum(
+        centred[labels == c].sum(axis=0) ** 2 / np.sum(labels == c) for c in np.unique(labels)
+    )
+    explained = between / np.maximum(np.square(centred).sum(axis=0), 1e-20)
+    return np.sort(np.argsort(-explained, kind="stable")[:count])

@@ -22,9 +22,9 @@ class View:
     distance: np.ndarray
 
     @classmethod
-    def of(cls, features: Features, images: Tensor, clean: Tensor) -> "View":
-        """The last tap's view of 8-bit images."""
-        return cls(features.bits[-1], **summarise(features, images, clean))
+    def concatenate(cls, parts: Sequence["View"]) -> "View":
+        bits, *rest = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(Bits.concatenate(bits), *map(np.concatenate, rest))
 
 
 def summarise(features: Features, images: Tensor, clean: Tensor) -> dict[str, np.ndarray]:

@@ -26,6 +26,11 @@ class Framing:
     resize: int
     interpolation: str = "bilinear"
     channels: int = 3
+    crop_rounds_down: bool = False
+
+    def as_damagenet(self) -> "Framing":
+        """How DAmageNet framed its originals. Any other filter or offset looks like an attack."""
+        return Framing(self.size, self.size, "nearest", self.channels, crop_rounds_down=True)
 
     def apply(self, image: Image.Image) -> np.ndarray:
         image = ImageOps.exif_transpose(image)
@@ -37,7 +42,8 @@ class Framing:
         image = image.convert("L" if self.channels == 1 else "RGB")
         if image.size != (self.size, self.size):
             width, height = (int(self.resize * side / min(image.size)) for side in image.size)
-            left, top = round((width - self.size) / 2), round((height - self.size) / 2)
+            whole = int if self.crop_rounds_down else round
+            left, top = whole((width - self.size) / 2), whole((height - self.size) / 2)
             image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
             image = image.crop((left, top, left + self.size, top + self.size))
         return np.atleast_3d(np.asarray(image))

@@ -96,7 +96,7 @@ class Detect(PhotographExperiment):
                 "--selection separate selects against classes, so it needs two or more"
             )
         automatic = settings.framing == "auto" and bool(settings.adversarial)
-        self.load_models(tight=automatic or settings.framing == "tight")
+        self.load_models(as_damagenet=automatic or settings.framing == "damagenet")
         self.load_sources(self.top_labels)
         self.supplied: dict[str, Picture] = {}
         if settings.adversarial:

@@ -1,7 +1,6 @@
 """What the two experiments on photographs share: the folder, the models and their taps."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from bitexp.data.folders import ImageFolder, Source, for_validation
@@ -28,13 +27,13 @@ class PhotographExperiment(Experiment):
         self.readers: dict[str, Reader] = {}
         self.weight_digests: dict[str, str] = {}
 
-    def load_models(self, *, tight: bool = False) -> None:
+    def load_models(self, *, as_damagenet: bool = False) -> None:
         """Sets the readers and taps, and the axes of layer, k and weights."""
         settings = self.common
         for name, spec in ModelSpec.each(settings, self.reading).items():
             classifier = spec.load()
             framing = Framing(*classifier.frame)
-            framing = replace(framing, resize=framing.size) if tight else framing
+            framing = framing.as_damagenet() if as_damagenet else framing
             self.readers[name] = Reader(
                 spec, classifier.digest, framing, settings.precision, settings.seed
             )

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +48,7 @@ class SavedDetector:
             raise InputError(f"the run {trial.run_id} holds no detector. {reason}")
         (saved,) = trial.tables["detector"]
         self.name, self.detector = trial.name, BitDetector.from_arrays(trial.group("detector"))
-        self.framing = Framing(
-            saved["size"], saved["resize"], saved["interpolation"], saved["channels"]
-        )
+        self.framing = Framing(*(saved[field.name] for field in fields(Framing)))
         file = str(Path(weights).expanduser()) if weights else saved["weights"]
         preprocessing = tuple(saved["mean"]), tuple(saved["std"]), saved["size"]
         classifier = ModelSpec(saved["model"], file, *preprocessing, uuid.uuid4().hex).load()

@@ -10,10 +10,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import Tensor, fx, jit, nn
 from torch.overrides import TorchFunctionMode
 
 from bitexp.borrow import logits_of
+from bitexp.errors import InputError
 
 Address = tuple[str, int]
 Observer = Callable[[Address, Callable[..., Any], tuple, dict, Tensor], None]
@@ -76,6 +77,8 @@ class Trace:
 
 def trace(model: nn.Module, example: Tensor) -> Trace:
     """The calls that the model makes on a few images."""
+    if any(isinstance(module, jit.ScriptModule) for module in model.modules()):
+        raise InputError("TorchScript hides a model's calls; use the eager or the exported model")
     calls: list[Call] = []
     makers: dict[int, tuple[Call, Tensor]] = {}
     exported, outputs = _exported_modules(model), []

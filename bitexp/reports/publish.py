@@ -84,6 +84,12 @@ def console_summary(sweep: Record) -> str:
     return "\n".join([as_text(table[-_CONSOLE_ROWS:]), *more, *_trial_notes(sweep)])
 
 
+def write_analysis(record: Record, folder: Path) -> None:
+    from bitexp.reports.analysis import analysis_report
+
+    write_report(analysis_report(record), folder)
+
+
 def build_report(sweep: Record) -> Report:
     if sweep.params["sampler"] == "grid":
         report = _reporter(sweep.tags["bitexp.experiment"]).report(sweep)

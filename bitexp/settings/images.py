@@ -76,8 +76,8 @@ class DetectSettings(ImageSettings):
     """Classes to use, or one of the ImageNet sets random, broad, subclasses. Default: all."""
     adversarial: Text | None = None
     """A folder of attacked images, named as their originals. Adds the attack supplied."""
-    framing: Literal["auto", "model", "tight"] = "auto"
-    """The model's resize and crop, or DAmageNet's tight one; auto is tight with --adversarial."""
+    framing: Literal["auto", "model", "damagenet"] = "auto"
+    """Whose resize and crop to use; auto is damagenet with --adversarial, else model."""
     pairs: Literal["fooled", "all"] = "fooled"
     """Keep the attacked images that changed the prediction, or all that changed at all."""
     negatives: Literal["clean", "clean+noise"] = "clean"
