@@ -3,6 +3,7 @@
 MLflow imports this module for every evaluation, so it loads nothing heavy until it is asked for.
 """
 
+import sys
 from functools import partial
 from typing import Any
 
@@ -11,13 +12,18 @@ from mlflow.models.evaluation import EvaluationResult, ModelEvaluator
 
 from bitexp.errors import InputError
 
+_OWN_OPTIONS = {"pixel_range", "relay_layer", "class_pairs"}
+
 
 class Evaluator(ModelEvaluator):
     name = "bitexp"
 
     @classmethod
     def can_evaluate(cls, *, model_type: str, evaluator_config: Any, **_: Any) -> bool:
-        return model_type == "bitexp"
+        # MLflow passes the same arguments whether it polls every installed evaluator or runs one
+        # that the user named. Only the caller differs; if that is ever renamed, we stay out.
+        named = sys._getframe(1).f_code.co_name == "_evaluate"
+        return named or model_type == "bitexp" or bool(_OWN_OPTIONS & set(evaluator_config or ()))
 
     def evaluate(
         self, *, dataset: Any, run_id: str, evaluator_config: Any, model: Any = None, **context: Any

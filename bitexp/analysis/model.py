@@ -178,8 +178,8 @@ class Analysis:
         if not name.isdigit() and (call := last_call_in(self.traced, name.lstrip("."))):
             return call.address
         if (
-            name.isdigit()
-            and self.all_taps
+            (name.isdigit()
+            and self.all_taps)
             or name in ["last", *(tap.name for tap in self.all_taps)]
         ):
             return choose_taps(self.all_taps, [name])[0].address

@@ -78,10 +78,10 @@ def show(value: Any) -> str:
     if isinstance(value, tuple | list):
         return ",".join(map(show, value))
     if isinstance(value, float):
-        short, levels = f"{value:g}", round(value * 255)
-        if float(short) == value:
+        if float(short := f"{value:g}") == value:
             return short
-        return f"{levels}/255" if levels / 255 == value else repr(value)
+        if 0 < value < 1 and round(value * 255) / 255 == value:
+            return f"{round(value * 255)}/255"
     return "" if value is None else str(value)
 
 

@@ -1,0 +1,136 @@
+"""Interruptions and failures, with real processes."""
+
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from support import artifact, cached, command, flags, running, runs, wait_until
+
+import bitexp
+from bitexp.cli import main
+from bitexp.experiments.features import Reader
+from bitexp.store import Store
+from bitexp.tracking.location import Location
+
+# The real program, but saving its networks every few milliseconds instead of seconds.
+EAGER = (
+    "import bitexp.experiments.training as t; t.CHECKPOINT_SECONDS = 0.05; "
+    "import bitexp.cli; raise SystemExit(bitexp.cli.main())"
+)
+
+
+def numbers(table):
+    return table.drop(columns="run_id")
+
+
+def network_runs(database):
+    with closing(sqlite3.connect(database)) as connection:
+        return connection.execute("SELECT count(*) FROM tags WHERE value = 'network'").fetchone()[0]
+
+
+def test_a_sweep_stopped_at_several_points_resumes_to_the_same_table(client, quick, tmp_path):
+    settings = quick | {"replicates": 10, "epochs": 400}
+    launch = [sys.executable, "-c", EAGER, "dropout", *flags(settings)]
+    for number, status, waits_for_logging in (
+        (signal.SIGINT, 130, False),
+        (signal.SIGTERM, 143, False),
+        (signal.SIGKILL, -9, True),
+    ):
+        before = cached(tmp_path, "training")
+        with running(launch, stderr=subprocess.PIPE) as process:
+            if waits_for_logging:
+                wait_until(lambda: network_runs(tmp_path / "mlflow.db") > 12)
+            else:
+                wait_until(lambda before=before: cached(tmp_path, "training") != before)
+            process.send_signal(number)
+            assert "Traceback" not in process.communicate()[1] and process.returncode == status
+        assert runs(client, "sweep")[0].info.status == (
+            "RUNNING" if waits_for_logging else "KILLED"
+        )
+    with next(tmp_path.rglob("studies.journal")).open("a") as journal:
+        journal.write('{"op_code":4,"worker')
+    os.truncate(min(cached(tmp_path, "network")), 100)
+    table, study, _ = bitexp.dropout_sweep(**settings)
+    assert [run.info.status for run in runs(client, "sweep")] == ["FINISHED", *["KILLED"] * 3]
+    assert [run.info.status for level in ("trial", "network") for run in runs(client, level)] == [
+        "FINISHED"
+    ] * 22
+    assert [trial.value for trial in study.trials] == table["robustness"].tolist()
+    undisturbed = bitexp.dropout_sweep(**settings, cache="fresh", experiment_name="fresh").table
+    pd.testing.assert_frame_equal(numbers(table), numbers(undisturbed))
+
+
+def test_two_identical_commands_at_once_make_one_store_and_one_set_of_runs(quick, tmp_path):
+    launch = command("bitexp", "dropout", *flags(quick))
+    with running(launch) as first, running(launch) as second:
+        assert (first.wait(), second.wait()) == (0, 0)
+    client = Location.current().open()
+    assert [len(runs(client, level)) for level in ("sweep", "trial", "network")] == [2, 2, 4]
+    assert (
+        len(
+            {
+                artifact(client, run.info.run_id, "results.csv").read_text()
+                for run in runs(client, "sweep")
+            }
+        )
+        == 1
+    )
+
+
+def test_a_failed_trial_stops_no_other_and_is_retried(
+    client, small_model, photos, monkeypatch, capsys
+):
+    settings, read = small_model | {"data": photos, "groups": "tench,goldfish", "k": 9}, Reader.bits
+
+    def unreliable(self, store, pictures, variant, tap):
+        if tap.position == 2:
+            raise OSError("bad sector")
+        return read(self, store, pictures, variant, tap)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Reader, "bits", unreliable)
+        assert main(["fiedler", *flags(settings)]) == 1
+    assert "bad sector" in capsys.readouterr().err
+    assert len(runs(client, "trial")) == 2 and runs(client, "sweep")[0].info.status == "FAILED"
+    study = bitexp.fiedler_sweep(**settings).study
+    assert (
+        sorted(t.state.name for t in study.trials) == ["COMPLETE"] * 3 + ["FAIL"]
+        and len(runs(client, "trial")) == 3
+    )
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_disk_that_fills_up_loses_nothing(client, quick, tmp_path, monkeypatch):
+    write = Path.write_bytes
+
+    def filling(path, content):
+        if len(cached(tmp_path, "training")) >= 2:
+            write(path, content[:10])
+            return write(Path("/dev/full"), content)
+        return write(path, content)
+
+    with monkeypatch.context() as patch, pytest.raises(bitexp.SweepError, match="is full"):
+        patch.setattr(Path, "write_bytes", filling)
+        bitexp.dropout_sweep(**quick)
+    saved = cached(tmp_path, "training")
+    assert runs(client, "sweep")[0].info.status == "FAILED" and not cached(tmp_path, "partial")
+    assert (
+        len(bitexp.dropout_sweep(**quick).table) == 2
+        and saved.items() < cached(tmp_path, "training").items()
+    )
+
+
+def test_too_little_disk_is_found_before_extraction(
+    client, small_model, photos, tmp_path, monkeypatch
+):
+    require = Store.require_space
+    monkeypatch.setattr(Store, "require_space", lambda store, size: require(store, size * 10**9))
+    with pytest.raises(bitexp.InputError, match="MB free"):
+        bitexp.fiedler_sweep(**small_model, data=photos, k=9)
+    assert not cached(tmp_path, "features")

@@ -1,0 +1,250 @@
+import csv
+import io
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from support import WNIDS, artifact, cached, flags, runs
+
+import bitexp
+from bitexp.analysis.detection import DETECTION_METRICS, Detection, DetectionOptions
+from bitexp.analysis.views import Twins, View
+from bitexp.attacks.base import run_attack
+from bitexp.attacks.linf import FGSM
+from bitexp.cli import main
+
+
+@pytest.fixture
+def settings(client, small_model, photos):
+    return small_model | {"data": photos}
+
+
+def test_fiedler_comparisons_layers_and_a_new_k(client, settings, tmp_path):
+    groups = "tench,Thunder Snake;tench+goldfish,52+ringneck,monarch"
+    table, study, run_id = bitexp.fiedler_sweep(**settings, groups=groups, k=30)
+    assert table["comparison"].unique().tolist() == [
+        "tench vs thunder snake",
+        "tench+goldfish vs thunder snake+ringneck snake vs monarch",
+    ]
+    assert (
+        table["fiedler_accuracy"][:3].min() > 0.9
+        and table["fiedler_images"].tolist() == [16] * 3 + [40] * 3
+    )
+    history = client.get_metric_history(run_id, "accuracy_by_layer/1")
+    assert [(m.step, m.value) for m in history] == list(
+        zip([1, 2, 3], table["fiedler_accuracy"], strict=False)
+    )
+    before = cached(tmp_path, "features")
+    again = bitexp.fiedler_sweep(**settings, groups=groups, k="30,10")
+    assert cached(tmp_path, "features") == before and len(before) == 200 * 3
+    assert again.study.study_name == study.study_name and len(runs(client, "trial")) == 12
+    bitexp.redraw_report(run_id, "again")
+    assert (tmp_path / "again/report.html").read_text() == artifact(
+        client, run_id, "report.html"
+    ).read_text()
+
+
+def test_weights_are_compared_and_changes_are_never_stale(settings, cnn, tmp_path):
+    def sweep():
+        return bitexp.fiedler_sweep(
+            **settings, groups="tench,goldfish", layers="last", k=8, weights="a.pt,b.pt"
+        ).table
+
+    state = cnn.state_dict()
+    torch.save(state, "a.pt")
+    torch.save(state | {"fc1.weight": state["fc1.weight"] * 0}, "b.pt")
+    assert sweep()["fiedler_flagged"].tolist() == [0, 1]
+    shutil.copy("a.pt", "b.pt")
+    assert sweep()["fiedler_flagged"].tolist() == [0, 0]
+
+
+def test_class_names_stay_text(client, small_model, photos):
+    for wnid, name in zip(WNIDS, ["<script>", "=1+1", "$\\frac$"], strict=False):
+        shutil.copytree(photos / wnid, f"set/{name}")
+    run_id = bitexp.fiedler_sweep(
+        **small_model, data="set", groups="=1+1,<script>,$\\frac$", layers=1, k=9
+    ).run_id
+    page = artifact(client, run_id, "report.html").read_text()
+    assert "&lt;script&gt;" in page and "<script" not in page
+    cells = [
+        cell
+        for path in artifact(client, run_id, "").glob("*.csv")
+        for row in csv.reader(io.StringIO(path.read_text()))
+        for cell in row
+    ]
+    assert "'=1+1" in cells and not any(cell.startswith("=") for cell in cells)
+
+
+def test_search_for_the_smallest_k(settings):
+    table, study, _ = bitexp.fiedler_sweep(**settings, config="smallest-k", k="1..30", trials=6)
+    separating = table[(table["side"] == "validation") & (table["fiedler_accuracy"] >= 0.95)]
+    assert study.best_value == separating["k"].min() == table["k"].iloc[-1]
+
+
+def test_detection_of_every_attack_and_the_saved_detector(
+    client, settings, photos, tmp_path, capsys
+):
+    settings |= {
+        "layers": "capped",
+        "k": "100,300",
+        "cw_rounds": 1,
+        "cw_steps": 2,
+        "pgd_steps": 4,
+        "images_per_class": 20,
+    }
+    table, _, run_id = bitexp.detect_sweep(**settings, attacks="all", epsilons="60/255")
+    assert table["attack"].tolist() == ["fgsm"] * 2 + ["pgd"] * 2 + ["cw"] * 2 + ["all"] * 2
+    fgsm, pgd, cw, pooled = (table.iloc[row] for row in (1, 3, 5, 7))
+    assert fgsm[list(DETECTION_METRICS)].notna().all() and fgsm["svm_auroc_low"] > 0.9
+    assert "not enough data" in cw["notes"] and np.isnan(cw["epsilon"])
+    assert pooled["test_pairs"] == fgsm["test_pairs"] + pgd["test_pairs"] + cw["test_pairs"]
+    transfer = (
+        pd.read_csv(artifact(client, run_id, "transfer.csv"))
+        .query("k == 300")
+        .set_index(["trained_on", "tested_on"])
+    )
+    assert len(transfer) == 9 and transfer["auroc"]["fgsm 60/255", "fgsm 60/255"] == pytest.approx(
+        fgsm["svm_auroc"]
+    )
+
+    attacks = cached(tmp_path, "attack")
+    bitexp.detect_sweep(**settings, attacks="fgsm", epsilons="40/255")
+    assert cached(tmp_path, "attack") == attacks
+
+    logged = pd.read_csv(artifact(client, pooled["run_id"], "scores.csv")).query("kind == 'clean'")
+    assert logged["image"].is_unique
+    assert main(["cache", "--clear"]) == 0 and capsys.readouterr().out.endswith("0.0 MB\n")
+    assert main(["score", pooled["run_id"], *(str(photos / name) for name in logged["image"])]) == 0
+    np.testing.assert_allclose(
+        pd.read_csv(io.StringIO(capsys.readouterr().out))["score"], logged["score"]
+    )
+    assert len(bitexp.score_images(run_id, photos / WNIDS[0])) == 40
+    with pytest.raises(bitexp.InputError, match="holds no detector"):
+        bitexp.load_detector(cw["run_id"])
+
+
+def test_supplied_images_equal_the_same_attack_made_here(settings, photos, cnn, tmp_path):
+    (tmp_path / "attacked").mkdir()
+    for path in photos.glob("*/*.png"):
+        image = torch.from_numpy(np.array(Image.open(path)))[None, None]
+        Image.fromarray(run_attack(FGSM(40 / 255), cnn, image, [0]).images[0, 0].numpy()).save(
+            f"attacked/{path.stem}.bmp"
+        )
+    table = bitexp.detect_sweep(
+        **settings, attacks="fgsm", epsilons="0,40/255", adversarial="attacked", layers=2, k=99
+    ).table
+    unchanged, made, supplied = (table.iloc[row] for row in range(3))
+    assert unchanged["attack_success"] == 0 and "not enough data" in unchanged["notes"]
+    for name in ("attack_success", "median_l2", "svm_auroc", "noise_flagged"):
+        assert supplied[name] == pytest.approx(made[name], abs=0.01)
+
+
+def test_search_for_the_evasive_epsilon(settings):
+    table = bitexp.detect_sweep(
+        **settings,
+        config="evasive-epsilon",
+        epsilons="20/255..60/255",
+        k=20,
+        trials=2,
+        images_per_class=25,
+    ).table
+    np.testing.assert_allclose(table["epsilon"] * 255, table["grey_levels"])
+    assert table["side"].tolist() == ["validation", "validation", "test"]
+
+
+def view(bits, prediction=0):
+    count = len(bits)
+    return View(
+        bitexp.Bits.from_array(bits),
+        bits[:, :40] * 1.0,
+        np.full(count, prediction),
+        np.ones(count),
+        np.full(count, float(prediction)),
+    )
+
+
+def detect(clean, attacked, noise=None, labels=None, **options):
+    rows = np.arange(len(clean))
+    detection = Detection(
+        view(clean),
+        rows % 4 if labels is None else labels,
+        rows % 5 == 0,
+        DetectionOptions(**options),
+    )
+    twins = Twins(
+        view(attacked, 1),
+        replace(view(attacked if noise is None else noise, 1), prediction=rows * 0),
+        rows >= 0,
+    )
+    return detection.records([twins], [100])[0]
+
+
+@pytest.fixture(scope="module")
+def real_bits(cnn, pixels):
+    return bitexp.extract_bits(cnn, pixels[:3000], "capped")["capped"].to_array()
+
+
+def test_clean_against_clean_scores_chance_unless_the_selection_leaks(real_bits, digits):
+    first, second, labels = real_bits[:1500], real_bits[1500:], digits[1][:1500]
+    honest, leaking = (
+        detect(first, second, labels=labels, selection=s) for s in ("shared", "separate")
+    )
+    assert honest.metrics["svm_auroc_low"] < 0.5 < honest.metrics["svm_auroc_high"]
+    assert (
+        leaking.metrics["svm_auroc"] > 0.9
+        and leaking.tags["bitexp.leaking"]
+        and not leaking.group("detector")
+    )
+
+
+def test_permuted_labels_score_chance(real_bits):
+    rng = np.random.default_rng(0)
+    clean, attacked = real_bits[:1500], real_bits[:1500] | (rng.random((1500, 1152)) < 0.1)
+    swap = rng.random((1500, 1)) < 0.5
+    assert detect(clean, attacked).metrics["svm_auroc"] > 0.95
+    assert detect(np.where(swap, attacked, clean), np.where(swap, clean, attacked)).metrics[
+        "svm_auroc"
+    ] == pytest.approx(0.5, abs=0.08)
+
+
+def test_nothing_from_the_test_side_reaches_fitting(real_bits):
+    clean, attacked = real_bits[:300], real_bits[300:600]
+    is_test = (np.arange(300) % 5 == 0)[:, None]
+    first = detect(clean, attacked, negatives="clean+noise", noise=~clean)
+    second = detect(
+        clean ^ is_test, attacked ^ is_test, negatives="clean+noise", noise=~clean ^ is_test
+    )
+    np.testing.assert_equal(first.group("detector"), second.group("detector"))
+
+
+def test_noise_as_negatives_teaches_the_detector_to_pass_it(real_bits):
+    clean = real_bits[:300]
+    noise, attacked = clean.copy(), clean.copy()
+    noise[:, :600], attacked[:, :620] = True, True
+    assert detect(clean, attacked, noise).metrics["noise_flagged"] > 0.9
+    assert detect(clean, attacked, noise, negatives="clean+noise").metrics["noise_flagged"] < 0.1
+
+
+def test_a_timm_model_through_the_cli(client, photos, capsys):
+    model = {"model": "timm/resnet18.a1_in1k"}
+    assert main(["layers", *flags(model)]) == 0
+    assert "layer4.1.act2" in capsys.readouterr().out
+    options = model | {
+        "data": photos,
+        "groups": "tench,52",
+        "layers": "layer4.1",
+        "images_per_class": 20,
+    }
+    assert main(["fiedler", *flags(options)]) == 0
+    assert runs(client, "trial")[0].data.metrics["fiedler_train_accuracy"] > 0.9
+
+
+def test_resnet50_separates_tench_from_thunder_snake(client, real_data):
+    table = bitexp.fiedler_sweep(
+        config="table1", data=real_data / "paper-classes", layers="15-17", quiet=True
+    ).table
+    assert len(table) == 3 and table["fiedler_accuracy"].min() >= 0.95
