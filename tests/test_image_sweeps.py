@@ -16,6 +16,8 @@ from bitexp.analysis.views import Twins, View
 from bitexp.attacks.base import run_attack
 from bitexp.attacks.linf import FGSM
 from bitexp.cli import main
+from bitexp.data.folders import ImageFolder
+from bitexp.store import Store
 
 
 @pytest.fixture
@@ -23,17 +25,21 @@ def settings(client, small_model, photos):
     return small_model | {"data": photos}
 
 
-def test_fiedler_comparisons_layers_and_a_new_k(client, settings, tmp_path):
+def test_fiedler_comparisons_layers_and_a_new_k(client, cnn, settings, tmp_path):
     groups = "tench,Thunder Snake;tench+goldfish,52+ringneck,monarch"
     table, study, run_id = bitexp.fiedler_sweep(**settings, groups=groups, k=30)
     assert table["comparison"].unique().tolist() == [
         "tench vs thunder snake",
         "tench+goldfish vs thunder snake+ringneck snake vs monarch",
     ]
-    assert (
-        table["fiedler_accuracy"][:3].min() > 0.9
-        and table["fiedler_images"].tolist() == [16] * 3 + [40] * 3
-    )
+    assert table["fiedler_images"].tolist() == [16] * 3 + [40] * 3
+    sources = ImageFolder(settings["data"]).sources(WNIDS[:2], Store.at(), seed=0)
+    images = np.stack([Image.open(source.picture.path) for source in sources])[:, None]
+    is_test, is_snake = np.array([(s.is_test, s.label == WNIDS[1]) for s in sources]).T
+    for row, bits in enumerate(bitexp.extract_bits(cnn, images).values()):
+        chosen = bits.take(bitexp.select_bits(bits[~is_test], is_snake[~is_test], 30))
+        agreement = np.mean(bitexp.fiedler_partition(chosen[is_test]).labels == is_snake[is_test])
+        assert table["fiedler_accuracy"][row] == max(agreement, 1 - agreement)
     history = client.get_metric_history(run_id, "accuracy_by_layer/1")
     assert [(m.step, m.value) for m in history] == list(
         zip([1, 2, 3], table["fiedler_accuracy"], strict=False)

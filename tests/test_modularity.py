@@ -98,12 +98,11 @@ def test_coinformation_equals_dit(seed):
     def measure(nodes):
         rest = [n + 2 for n in range(4) if n not in nodes]
         return (
-            (nodes
+            nodes
             and dit.multivariate.coinformation(
                 distribution, [[0], [1], [n + 2 for n in nodes]], rest
-            ))
-            or 0
-        )
+            )
+        ) or 0
 
     order, values = slow_removal(4, measure)
     removal = greedy_removal(bits, labels, measure="coinformation", predictions=predictions)

@@ -77,9 +77,7 @@ def test_two_dask_workers_one_killed_equal_a_local_run(
 
 @pytest.fixture
 def postgres():
-    programs = shutil.which("initdb") or max(
-        Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None
-    )
+    programs = max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=shutil.which("initdb"))
     if not programs:
         pytest.skip("PostgreSQL is not installed")
     # PostgreSQL refuses to run as root.

@@ -177,11 +177,10 @@ class Analysis:
         # As for layers, a bare number is a position; a module named by digits takes a leading dot.
         if not name.isdigit() and (call := last_call_in(self.traced, name.lstrip("."))):
             return call.address
-        if (
-            (name.isdigit()
-            and self.all_taps)
-            or name in ["last", *(tap.name for tap in self.all_taps)]
-        ):
+        if (name.isdigit() and self.all_taps) or name in [
+            "last",
+            *(tap.name for tap in self.all_taps),
+        ]:
             return choose_taps(self.all_taps, [name])[0].address
         modules = dict.fromkeys(call.module for call in self.traced.calls if call.module)
         raise unknown("relay_layer", name, [f".{m}" if m.isdigit() else m for m in modules])

@@ -14,7 +14,7 @@ from bitexp.data.digits import DigitSource
 from bitexp.experiments.base import Axis, Experiment, Stage
 from bitexp.experiments.training import TrainAndScore, network_key
 from bitexp.models.stack.network import Plan, as_module
-from bitexp.records import Point, Record
+from bitexp.records import Point, Record, finite
 from bitexp.settings.dropout import DropoutSettings
 from bitexp.settings.values import brief, show
 from bitexp.store import Store, make_key
@@ -98,7 +98,7 @@ class Dropout(Experiment):
             network = self.store.get_record(self._network_key(plan))
             network.name = f"{self.trial_name(point)} #{plan.replicate}"
             network.params = swept | {"replicate": plan.replicate, "seed": plan.seed}
-            network.metrics |= swept
+            network.metrics = finite(network.metrics | swept)
             network.tags["bitexp.family"] = family
             networks.append(network)
         trial = _trial_of(networks)

@@ -1,0 +1,1 @@
+"""bitexp beside the alternatives. Run `python -m benchmarks --help`."""

@@ -1,0 +1,68 @@
+"""Prints each step's time beside its baseline's, or whole commands' times, as a Markdown table."""
+
+import argparse
+import multiprocessing
+import os
+import warnings
+from pathlib import Path
+from pkgutil import resolve_name
+
+STEPS = (
+    *(
+        "digits:training",
+        "digits:training_untuned",
+        "digits:fgsm",
+        "digits:relay",
+        "digits:hessian",
+    ),
+    *("resnet:extraction", "resnet:pgd", "bits:chi_square", "bits:hamming", "bits:fiedler"),
+    "tracking:logging",
+)
+HEADER = (
+    "| Work | Baseline | Baseline (ms) | bitexp (ms) | Ratio | Target | Added memory (MB), theirs / ours |\n"
+    "|---|---|--:|--:|--:|--:|--:|"
+)
+
+
+def run_step(step, options):
+    from benchmarks.measuring import measure
+
+    warnings.simplefilter("ignore")
+    for row in resolve_name(f"benchmarks.{step}")(options):
+        print(*measure(row, options.repeats), sep="\n", flush=True)
+
+
+def data(name):
+    return str(Path(name).absolute()) if Path(name).is_dir() else name
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("only", nargs="*", help="run only the rows whose names hold one of these")
+    parser.add_argument("--end-to-end", action="store_true", help="time whole commands")
+    parser.add_argument("--repeats", type=int, default=5)
+    for name, default in (
+        ("mnist", "mnist"),
+        ("fashion", "fashion-mnist"),
+        ("photos", "imagenette"),
+    ):
+        parser.add_argument(f"--{name}", type=data, default=default, help=f"a folder [{default}]")
+    options = parser.parse_args()
+    os.environ |= {"MLFLOW_LOGGING_LEVEL": "ERROR", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    if options.end_to_end:
+        return resolve_name("benchmarks.end_to_end:run")(options)
+    print(HEADER, flush=True)
+    failed = False
+    for step in STEPS:
+        if not options.only or any(part in step for part in options.only):
+            # A process for each step, so that none inherits another's memory or patches.
+            process = multiprocessing.get_context("fork").Process(
+                target=run_step, args=(step, options)
+            )
+            process.start()
+            process.join()
+            failed |= bool(process.exitcode)
+    return int(failed)
+
+
+raise SystemExit(main())

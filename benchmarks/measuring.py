@@ -1,0 +1,81 @@
+"""Timing and peak memory, the same way for every contender."""
+
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import psutil
+
+
+@contextmanager
+def peak_of(sample: Callable[[], int], interval: float):
+    """Yields a list whose one item is the highest sample so far."""
+    peak, done = [sample()], threading.Event()
+
+    def watch():
+        while not done.wait(interval):
+            with suppress(psutil.Error):
+                peak[0] = max(peak[0], sample())
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        watcher.join()
+
+
+@dataclass
+class Contender:
+    """``units`` is how much work one call does, where contenders do different amounts."""
+
+    name: str
+    run: Callable[[], object]
+    units: int = 1
+
+
+@dataclass
+class Row:
+    """``agree`` takes our answer and a baseline's, and raises unless they are the same."""
+
+    work: str
+    target: float | None
+    ours: Contender
+    baselines: list[Contender]
+    agree: Callable[[object, object], None]
+    note: Callable[[float], str] = lambda seconds: ""
+
+
+def measure(row: Row, repeats: int) -> list[str]:
+    """A line of the table for each baseline. Contenders take turns, so that drift hits them alike."""
+    contenders, process = [row.ours, *row.baselines], psutil.Process()
+    row.ours.run()
+    answers, memory, times = [], [], [[] for _ in contenders]
+    for contender in contenders:
+        start = process.memory_info().rss
+        with peak_of(lambda: process.memory_info().rss, 0.002) as peak:
+            answers.append(contender.run())
+        memory.append((peak[0] - start) / 1e6)
+    for answer in answers[1:]:
+        row.agree(answers[0], answer)
+    del answers
+    for _ in range(repeats):
+        for contender, own in zip(contenders, times, strict=True):
+            # Lets the last contender's threads stop spinning.
+            time.sleep(0.2)
+            start, calls = time.perf_counter(), 0
+            while not calls or time.perf_counter() - start < 0.3:
+                contender.run()
+                calls += 1
+            own.append((time.perf_counter() - start) / calls / contender.units)
+    ours, *others = map(statistics.median, times)
+    return [
+        f"| {row.work}{row.note(ours) if index == 1 else ''} | {baseline.name} | {seconds * 1e3:,.1f} | {ours * 1e3:,.2f} "
+        f"| {seconds / ours:.1f} | {row.target if index == 1 and row.target else ''} "
+        f"| {memory[index]:.0f} / {memory[0]:.0f} |"
+        for index, (baseline, seconds) in enumerate(zip(row.baselines, others, strict=True), 1)
+    ]
