@@ -19,7 +19,8 @@ STEPS = (
     "tracking:logging",
 )
 HEADER = (
-    "| Work | Baseline | Baseline (ms) | bitexp (ms) | Ratio | Target | Added memory (MB), theirs / ours |\n"
+    "| Work | Baseline | Baseline (ms) | bitexp (ms) | Ratio | Target | Added memory (MB), "
+    "theirs / ours |\n"
     "|---|---|--:|--:|--:|--:|--:|"
 )
 

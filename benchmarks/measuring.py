@@ -51,7 +51,7 @@ class Row:
 
 
 def measure(row: Row, repeats: int) -> list[str]:
-    """A line of the table for each baseline. Contenders take turns, so that drift hits them alike."""
+    """A table line for each baseline. Contenders take turns, so that drift hits them alike."""
     contenders, process = [row.ours, *row.baselines], psutil.Process()
     row.ours.run()
     answers, memory, times = [], [], [[] for _ in contenders]
@@ -74,7 +74,8 @@ def measure(row: Row, repeats: int) -> list[str]:
             own.append((time.perf_counter() - start) / calls / contender.units)
     ours, *others = map(statistics.median, times)
     return [
-        f"| {row.work}{row.note(ours) if index == 1 else ''} | {baseline.name} | {seconds * 1e3:,.1f} | {ours * 1e3:,.2f} "
+        f"| {row.work}{row.note(ours) if index == 1 else ''} | {baseline.name} | "
+        f"{seconds * 1e3:,.1f} | {ours * 1e3:,.2f} "
         f"| {seconds / ours:.1f} | {row.target if index == 1 and row.target else ''} "
         f"| {memory[index]:.0f} / {memory[0]:.0f} |"
         for index, (baseline, seconds) in enumerate(zip(row.baselines, others, strict=True), 1)

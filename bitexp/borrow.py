@@ -101,7 +101,8 @@ def logits_of(model: nn.Module, images: Tensor) -> Tensor:
             outputs = [model(as_input(model, images[span])) for span in batches(model, images)]
         except (RuntimeError, ValueError, AssertionError, IndexError) as error:
             raise InputError(
-                f"the model cannot take images of shape {tuple(images.shape[1:])}: {one_line(error)}"
+                f"the model cannot take images of shape {tuple(images.shape[1:])}: "
+                f"{one_line(error)}"
             ) from error
     if not isinstance(outputs[0], Tensor) or outputs[0].ndim != 2 or outputs[0].shape[1] < 2:
         raise InputError("the model must return one tensor of logits, of shape (images, classes)")

@@ -21,8 +21,8 @@ class BitexpCallback(Callback):
 
     ``epochs`` is a period or a list of epochs, counted from 1. ``model`` picks the classifier out
     of the LightningModule, if its own ``forward`` is not that. The options are ``analyse_model``'s.
-    Metrics go, as ``bitexp/...``, to the Trainer's loggers and to the active MLflow run; ``records``
-    keeps everything by epoch.
+    Metrics go, as ``bitexp/...``, to the Trainer's loggers and to the active MLflow run;
+    ``records`` keeps everything by epoch.
     """
 
     def __init__(

@@ -36,7 +36,8 @@ class Evaluator(ModelEvaluator):
 
         if not hasattr(model, "get_raw_model"):
             raise InputError(
-                "bitexp needs the URI of a logged PyTorch model; for a module, call bitexp.analyse_model"
+                "bitexp needs the URI of a logged PyTorch model; for a module, call "
+                "bitexp.analyse_model"
             )
         if dataset.labels_data is None:
             raise InputError("bitexp needs targets=, one label for each row")

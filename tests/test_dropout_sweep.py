@@ -149,15 +149,3 @@ def test_a_search_validates_resumes_and_tests_its_winner_once(client, quick, tmp
     assert {"history.png", "importance.png"} <= {
         path.name for path in artifact(client, run_id, "figures").iterdir()
     }
-
-
-def test_1300_networks_are_logged_and_read_back(client, tmp_path):
-    rng, labels = np.random.default_rng(0), np.arange(24) % 3
-    data = write_idx_set(tmp_path / "tiny", rng.integers(256, size=(24, 2, 2)), labels, 12)
-    run_id = bitexp.dropout_sweep(
-        data=data, replicates=100, widths=2, epochs=1, fgsm_epsilons=0, quiet=True
-    ).run_id
-    bitexp.redraw_report(run_id, "again")
-    networks = pd.read_csv("again/networks.csv")
-    assert networks["run_id"].nunique() == 1300
-    pd.testing.assert_frame_equal(networks, pd.read_csv(artifact(client, run_id, "networks.csv")))

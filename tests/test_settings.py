@@ -31,8 +31,10 @@ def from_text(tmp_path, text, **overrides):
     [
         "data: x\nattacks: [fgsm, cw]\nepsilons: [2/255, 0.1]\nk: [1000]\nseed: 3\n",
         "\ufeffdata: x\r\nattacks: fgsm, cw\r\nepsilons: 2/255, 1e-1\r\nk: 1e3\r\nseed: 3",
-        "data:\tx\nattacks:\n\t- fgsm\n\t- cw\nepsilons: 2 / 255\t.1\nk: '1000'  # bits\nseed: 3\nlabels:\n",
-        '---\n{"data": "x", "attacks": "fgsm,cw,", "epsilons": "[2/255,0.10]", "k": 1000.0, "seed": 3}',
+        "data:\tx\nattacks:\n\t- fgsm\n\t- cw\nepsilons: 2 / 255\t.1\nk: '1000'  # bits\nseed: "
+        "3\nlabels:\n",
+        '---\n{"data": "x", "attacks": "fgsm,cw,", '
+        '"epsilons": "[2/255,0.10]", "k": 1000.0, "seed": 3}',
     ],
 )
 def test_recipes_as_people_save_them(tmp_path, text):

@@ -9,7 +9,7 @@ from sklearn.metrics.pairwise import pairwise_distances_argmin_min
 class Mahalanobis:
     """Distance to the nearest class mean of clean embeddings (Lee et al. 2018).
 
-    The classes share one covariance, shrunk by Ledoit-Wolf since images are often fewer than values.
+    The classes share one covariance, shrunk by Ledoit-Wolf because images may be few.
     """
 
     def __init__(self, latent: np.ndarray, labels: np.ndarray) -> None:

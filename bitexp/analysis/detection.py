@@ -1,4 +1,4 @@
-"""Fitting the bit detector and its baselines on one side of a split, and scoring them on the other."""
+"""Fitting the detector and its baselines on one side of a split, and scoring on the other."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -72,7 +72,8 @@ class Detection:
         }
         if min(np.sum(side.kinds == Samples.CLEAN) for side in (train, test)) < FEWEST_PAIRS:
             note = (
-                f"{NOT_ENOUGH_DATA}: {train.truth.sum()} training and {test.truth.sum()} test pairs "
+                f"{NOT_ENOUGH_DATA}: {train.truth.sum()} training and {test.truth.sum()} test "
+                "pairs "
                 f"were kept, and each side needs {FEWEST_PAIRS} source images"
             )
             return [Record(metrics=dict(shared), notes=[note]) for _ in ks]
@@ -157,7 +158,8 @@ class Detection:
 def _scores_record(
     test: Samples, scores: dict[str, np.ndarray], measured: dict[str, dict[str, np.ndarray]]
 ) -> Record:
-    metrics, arrays = {}, {"sources": test.sources, "kinds": test.kinds}
+    metrics: dict[str, float] = {}
+    arrays = {"sources": test.sources, "kinds": test.kinds}
     paired = test.kinds != Samples.NOISE
     for method, names in _REPORTED.items():
         for name in names:

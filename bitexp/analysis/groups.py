@@ -17,6 +17,7 @@ def parse_comparisons(
         names = [item] if item in classes else _parts(item, "+")
         return tuple(find(name) for name in names)
 
+    comparisons: list[Comparison]
     if text is None:
         comparisons = [tuple((name,) for name in classes)]
     else:

@@ -41,7 +41,7 @@ def analyse_model(model: nn.Module, images: Any, labels: Any, **options: Any) ->
 
 
 class Analysis:
-    """The constructor checks all inputs. Whatever is selected or fitted sees the training side only."""
+    """The constructor checks all inputs. Selection and fitting see the training side only."""
 
     def __init__(
         self, model: nn.Module, images: Any, labels: Any, options: AnalysisOptions
@@ -116,7 +116,7 @@ class Analysis:
         groups = np.array([[m.get(name, -1) for name in self.inputs.names] for m in group_maps])[
             :, self.labels
         ]
-        used = (groups >= 0).any(axis=0)
+        used = groups.max(axis=0) >= 0
         layers = extract(self.model, self.pixels[used], taps, whole=False).bits
         record, rows, is_test = Record(), [], self.is_test[used]
         for tap, bits in zip(taps, layers, strict=True):

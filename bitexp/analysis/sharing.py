@@ -70,7 +70,7 @@ def attempt(record: Record, name: str, measure: Any) -> None:
 
 
 def informative_units(activations: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
-    """The sorted indices of the units whose variance the class explains best, as ANOVA's F ranks them."""
+    """The sorted indices of the units that ANOVA's F, against the class, ranks highest."""
     centred = activations - activations.mean(axis=0, dtype=float)
     between = sum(
         centred[labels == c].sum(axis=0) ** 2 / np.sum(labels == c) for c in np.unique(labels)

@@ -13,7 +13,7 @@ from bitexp.models.extraction import Features
 
 @dataclass(frozen=True)
 class View:
-    """One version of each source image. ``distance`` is its L2 from the clean one, in [0, 1] units."""
+    """One version of each source image. ``distance`` is its L2 from the clean one."""
 
     bits: Bits
     latent: np.ndarray

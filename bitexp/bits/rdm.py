@@ -41,7 +41,7 @@ def _distances(rows: np.ndarray, by_word: np.ndarray, size: int, out: np.ndarray
                 for w in range(first, min(first + _WORDS_AT_ONCE, words)):
                     word, others = rows[i, w], by_word[w, left:right]
                     for j in range(right - left):
-                        count[j] += _ones(word ^ others[j])
+                        count[j] += _ones(word ^ others[j])  # type: ignore[call-arg]
         for i in range(len(rows)):
             count, target = counts[i], out[i, left:right]
             for j in range(right - left):

@@ -54,7 +54,8 @@ def layers(**values: Any) -> None:
         )
     if others := taps[len(defaults) :]:
         print(
-            f"{len(others)} earlier calls of reused ReLU modules can be named too, as in {others[0].name}."
+            f"{len(others)} earlier calls of reused ReLU modules can be named too, as in "
+            f"{others[0].name}."
         )
 
 

@@ -24,7 +24,7 @@ def read_labels(path: Path, images: list[Path]) -> dict[Path, str]:
                 "images (bare numbers could be class indices or ILSVRC ids); or write 'file class'"
             )
         return {image: cells[0] for image, (_, cells) in zip(images, rows, strict=True)}
-    stems, labels = {image.stem.casefold() for image in images}, {}
+    stems, labels = {image.stem.casefold() for image in images}, dict[str, str]()
     for line, (name, *rest) in rows:
         file = Path(name.replace("\\", "/").casefold())
         stem = file.name if file.name in stems else file.stem

@@ -114,7 +114,7 @@ class Detect(PhotographExperiment):
             "epsilon": Axis("epsilons", settings.epsilons),
         } | self.axes
         self.metrics = [*DETECTION_METRICS, "grey_levels"]
-        self.title = f"{self.folder.root.name} {','.join(attacks)} eps={brief(settings.epsilons)} k={brief(settings.k)}"
+        self.title = f"{','.join(attacks)} eps={brief(settings.epsilons)} k={brief(settings.k)}"
 
     def _members(self, point: Point) -> list[str]:
         return sorted(self.single) if point["attack"] == "all" else [point["attack"]]

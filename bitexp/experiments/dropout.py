@@ -2,7 +2,6 @@
 
 from dataclasses import fields, replace
 from itertools import groupby
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -42,11 +41,9 @@ class Dropout(Experiment):
         }
         self.digests = {"data": self._source.load().digest}
         self.metrics = [*network_metrics(self.scoring, self.source.load().classes), *_TRIAL_ONLY]
-        swept = [a for name, a in self.axes.items() if name == "rate" or len(a.values) > 1]
+        swept = [axis for axis in self.axes.values() if len(axis.values) > 1] or [self.axes["rate"]]
         axes = " ".join(f"{axis.setting}={brief(axis.values)}" for axis in swept)
-        self.title = (
-            f"{Path(self._source.location).name} {settings.protocol} {axes} x{settings.replicates}"
-        )
+        self.title = f"{axes} x{settings.replicates} {settings.protocol}"
 
     @property
     def source(self) -> DigitSource:
@@ -55,7 +52,7 @@ class Dropout(Experiment):
         )
 
     def _plans(self, point: Point) -> list[Plan]:
-        values = dict(self.settings) | point | {"replicate": 0}
+        values: dict = dict(self.settings) | point | {"replicate": 0}
         first = Plan(*(values[field.name] for field in fields(Plan)))
         return [replace(first, replicate=replicate) for replicate in range(point["replicates"])]
 

@@ -65,7 +65,7 @@ class Fiedler(PhotographExperiment):
         what = (
             next(iter(self.comparisons))[:60] if len(parsed) == 1 else f"{len(parsed)} comparisons"
         )
-        self.title = f"{self.folder.root.name} {what} k={brief(settings.k)}"
+        self.title = f"{what} k={brief(settings.k)}"
 
     def _gather(self, name: str, validating: bool) -> tuple[list[Source], np.ndarray, str]:
         comparison = self.comparisons[name]

@@ -55,7 +55,8 @@ class PhotographExperiment(Experiment):
         self.digests["weights"] = ",".join(self.weight_digests.values())
         self.digests["model"] = digest([reader.model_digest for reader in self.readers.values()])
         self.notes.append(
-            f"Model {redact(settings.model)}: short side to {framing.resize}, centre crop {framing.size}, "
+            f"Model {redact(settings.model)}: short side to {framing.resize}, centre crop "
+            f"{framing.size}, "
             f"mean {show(self.preprocessing['mean'])}, std {show(self.preprocessing['std'])}."
         )
 

@@ -82,7 +82,7 @@ def _example(frame: tuple[int, int, str, int]) -> Tensor:
 @lru_cache(maxsize=2)
 def _load(spec: ModelSpec) -> Classifier:
     published = fetch(spec.name, spec.weights)
-    known = {"crop": 1.0, "interpolation": "bilinear"} | published.preprocessing
+    known: dict[str, Any] = {"crop": 1.0, "interpolation": "bilinear"} | published.preprocessing
     known |= {name: getattr(spec, name) for name in ("mean", "std", "size") if getattr(spec, name)}
     if missing := [f"--{name}" for name in ("mean", "std", "size") if name not in known]:
         raise InputError(

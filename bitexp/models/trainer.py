@@ -20,7 +20,7 @@ def quiet_trainer(device: str) -> Iterator[Trainer]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="lightning")
-            yield Trainer(
+            trainer = Trainer(
                 accelerator=where.type,
                 devices=1 if where.index is None else [where.index],
                 # Without this, Lightning takes a SLURM allocation for a distributed job.
@@ -29,6 +29,10 @@ def quiet_trainer(device: str) -> Iterator[Trainer]:
                 inference_mode=False,
                 max_epochs=1,
             )
+            yield trainer
+            # While predicting, Lightning notes the signal and carries on.
+            if trainer.received_sigterm:
+                raise SIGTERMException
     except SIGTERMException:
         # Lightning's would exit with status 0.
         raise SystemExit(143) from None

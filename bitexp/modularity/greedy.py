@@ -25,7 +25,7 @@ def _entropy(ones: int, total: int, xlogx: np.ndarray) -> float:
 @compiled
 def _slot(table: np.ndarray, names: np.ndarray, name: np.int64) -> int:
     mask = len(table) - 1
-    slot = name & mask
+    slot = int(name & mask)
     while table[slot] >= 0 and names[table[slot]] != name:
         slot = (slot + 1) & mask
     return slot

@@ -56,7 +56,7 @@ def _unit_diagonals(
     steps: Sequence[Step], values: Tensor, labels: Tensor
 ) -> list[tuple[Linear, Tensor, Tensor]]:
     """For each linear layer: each image's second derivatives by its outputs, and squared inputs."""
-    saved = []
+    saved: list[tuple[Tensor, Tensor | None]] = []
     for step in steps:
         if isinstance(step, Linear):
             saved.append((values.square(), None))

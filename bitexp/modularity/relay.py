@@ -51,13 +51,9 @@ def greedy_removal(
         raise NotApplicableError("relay information needs at least two classes")
     bits = two_means(activations.astype(np.result_type(activations, np.float32), copy=False))
     # Random 63-bit names serve any number of nodes; two states share one with odds of 2^-63.
-    flips = np.random.default_rng(0).integers(2**63, size=bits.shape[1])
-    names, first, state_of, totals = np.unique(
-        np.bitwise_xor.reduce(bits.T * flips[:, None], axis=0),
-        return_index=True,
-        return_inverse=True,
-        return_counts=True,
-    )
+    flips: np.ndarray = np.random.default_rng(0).integers(2**63, size=[bits.shape[1]])
+    joint = np.bitwise_xor.reduce(bits.T * flips[:, None], axis=0)
+    names, first, state_of, totals = np.unique_all(joint)
     states, counts = np.ascontiguousarray(bits[first]), np.arange(len(labels) + 1)
     xlogx = counts * np.log2(np.maximum(counts, 1)) / len(labels)
 

@@ -87,7 +87,8 @@ def analysis_report(record: Record) -> Report:
             "smearing",
             _relay,
             "Relay information",
-            "Smearing compares only at equal image, class and node counts; smearing_shuffled is what meaningless labels give.",
+            "Smearing compares only at equal image, class and node counts; smearing_shuffled is "
+            "what meaningless labels give.",
         ),
         ("h_c", "h_c", _hessian, "H_c", f"Over the weights and biases of: {covered}."),
     )

@@ -48,7 +48,7 @@ _MOST_DRAWN = 12
 def roc_curves(axes: Axes, trial: Record) -> None:
     for index, (method, name) in enumerate(_METHODS.items()):
         label = f"{name}, {trial.metrics[f'{method}_auroc']:.3f}"
-        axes.plot(*trial.arrays[f"{method}_roc"], label=label, **line_style(index) | {"marker": ""})
+        axes.plot(*trial.arrays[f"{method}_roc"], label=label, **line_style(index, marker=""))
     axes.set(xlabel="false-positive rate", ylabel="true-positive rate")
     legend(axes, loc="lower right", title="AUROC")
 
@@ -81,13 +81,15 @@ def report(sweep: Record) -> Report:
         Section(
             "verdicts",
             "Do bits beat the latent embedding?",
-            "The same SVM on each, on the same images. The verdict follows the 95% paired bootstrap interval of the difference in accuracy.",
+            "The same SVM on each, on the same images. The verdict follows the 95% paired "
+            "bootstrap interval of the difference in accuracy.",
             table=[_verdict(trial, [*names, "k"]) for trial in trials],
         ),
         Section(
             "control",
             "Attacks and the noise control",
-            "Noise is the attack's own perturbation with random signs. A detector that flags it detects perturbation, not attacks; --negatives clean+noise trains it to pass noise.",
+            "Noise is the attack's own perturbation with random signs. A detector that flags it "
+            "detects perturbation, not attacks; --negatives clean+noise trains it to pass noise.",
             table=control,
         ),
         *(
@@ -123,7 +125,10 @@ def report(sweep: Record) -> Report:
             ),
         ]
     if len({row["tested_on"] for row in sweep.tables["transfer"]}) > 1:
-        text = "AUROC of each detector on each attack's test images. transfer.csv has the other measures."
+        text = (
+            "AUROC of each detector on each attack's test images. transfer.csv has the other "
+            "measures."
+        )
         result.sections.append(
             Section(
                 "transfer",

@@ -21,7 +21,7 @@ class Section:
 
 @dataclass
 class Report:
-    """``summary`` holds the metrics that go on the sweep's run; ``files`` are further CSV tables."""
+    """``summary`` holds metrics for the sweep's run; ``files`` are further CSV tables."""
 
     sweep: Record
     sections: list[Section] = field(default_factory=list)

@@ -30,9 +30,9 @@ _MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")
 _DASHES = ("-", "--", "-.", ":")
 
 
-def line_style(index: int) -> dict[str, Any]:
+def line_style(index: int, **changes: Any) -> dict[str, Any]:
     styles = {"color": _COLOURS, "marker": _MARKERS, "linestyle": _DASHES}
-    return {name: choices[index % len(choices)] for name, choices in styles.items()}
+    return {name: choices[index % len(choices)] for name, choices in styles.items()} | changes
 
 
 def panels(
@@ -57,9 +57,7 @@ def wrapped(text: str, width: int = 48) -> str:
     return textwrap.fill(text, width, max_lines=2, placeholder="...")
 
 
-def curve(
-    axes: Axes, x: Sequence[float], y: Any, index: int, label: str = "", band: Any = None
-) -> None:
+def curve(axes: Axes, x: Any, y: Any, index: int, label: str = "", band: Any = None) -> None:
     """One series, with the lower and upper edges of its interval if it has them."""
     order, style = np.argsort(x), line_style(index)
     x, y = np.asarray(x)[order], np.array(y, float)[order]
@@ -94,7 +92,7 @@ def rdm(
     values = values.astype(np.float32)
     matrix(axes, values, label, vmin=values[~np.eye(len(values), dtype=bool)].min())
     present, starts, sizes = np.unique(groups, return_index=True, return_counts=True)
-    middles = (starts + sizes / 2 - 0.5) if names and len(present) <= 12 else []
+    middles = (starts + sizes / 2 - 0.5).tolist() if names and len(present) <= 12 else []
     labels = [wrapped(names[group], 16) for group in present[: len(middles)]]
     many = len(labels) > 3
     axes.set_xticks(middles, labels, rotation=90 if many else 0, fontsize=6 if many else 8)

@@ -25,7 +25,10 @@ HEADLINE = (
     "control_robustness",
 )
 _MEASURES = ("robustness", "smearing", "h_c")
-_BANDS = "Bands are 95% t-intervals; + and \N{MINUS SIGN} mark Mann-Whitney p < 0.05 against the first value, uncorrected."
+_BANDS = (
+    "Bands are 95% t-intervals; + and \N{MINUS SIGN} mark Mann-Whitney p < 0.05 against the "
+    "first value, uncorrected."
+)
 
 
 def trial_figure(trial: Record) -> Figure:
@@ -51,7 +54,8 @@ def report(sweep: Record) -> Report:
     for metric in metrics:
         summary.histories[f"{metric}_by_{layout.axis}"] = _history(layout, metric)
     counted = (
-        f"{converged:g} of {len(networks)} networks converged; the others count only in the control. "
+        f"{converged:g} of {len(networks)} networks converged; the others count only in the "
+        "control. "
         "A claim is supported or contradicted when the 95% interval of its effect excludes zero."
     )
     tests = _tests(layout, metrics, summary)
@@ -68,7 +72,8 @@ def report(sweep: Record) -> Report:
         Section(
             "correlations",
             "Spearman correlations",
-            "Pooled values mix in the swept setting and the length of training; values within trials do not.",
+            "Pooled values mix in the swept setting and the length of training; values within "
+            "trials do not.",
             table=_correlations(layout, prefixes, summary),
         ),
     ]
@@ -98,7 +103,8 @@ def _figures(sweep: Record, layout: Layout) -> list[Section]:
             Section(
                 "figure5_robustness",
                 f"Figure 5. Robustness against {by}",
-                f"{_BANDS} Longer training lowers robustness by itself, so read the control beside the stop rule.",
+                f"{_BANDS} Longer training lowers robustness by itself, so read the control "
+                "beside the stop rule.",
                 partial(figures.robustness, layout),
             ),
         ),
@@ -125,7 +131,8 @@ def _figures(sweep: Record, layout: Layout) -> list[Section]:
             Section(
                 "figure7_smearing",
                 "Figure 7. Smearing",
-                "Each dot is a network. Smearing compares only at equal image, class and node counts; see smearing_shuffled in the means for what meaningless labels give.",
+                "Each dot is a network. Smearing compares only at equal image, class and node "
+                "counts; see smearing_shuffled in the means for what meaningless labels give.",
                 partial(figures.measure, layout, "smearing", [("smearing", "robustness")]),
             ),
         ),
@@ -201,7 +208,7 @@ def _tests(layout: Layout, metrics: list[str], summary: Record) -> Table:
     for metric in metrics:
         for series in layout.series.values():
             for trial, test in list(zip(series, against_first(series, metric), strict=True))[1:]:
-                row = {
+                row: dict = {
                     "metric": metric,
                     "trial": label_of(trial, swept),
                     "difference": _shown(test[0] if test else None),

@@ -39,7 +39,7 @@ def _label_axis(axes: Axes, layout: Layout, *, effective: bool = True) -> None:
 
 
 def _trend(axes: Axes, layout: Layout, metric: str, title: str = "", *, dots: bool = False) -> None:
-    """Means with their intervals. + and - mark a difference from the first value, at raw p < 0.05."""
+    """Means and intervals. + and - mark a difference from the first value, at raw p < 0.05."""
     for index, (label, series) in enumerate(layout.series.items()):
         _means(axes, layout, series, metric, index, label)
         colour = line_style(index)["color"]
@@ -57,7 +57,7 @@ def _trend(axes: Axes, layout: Layout, metric: str, title: str = "", *, dots: bo
             series, against_first(series, metric) if metric != "epochs" else [], strict=False
         ):
             if test and test[0].p is not None and test[0].p < 0.05:
-                where = {"transform": axes.get_xaxis_transform(), "ha": "center", "va": "top"}
+                where: dict = {"transform": axes.get_xaxis_transform(), "ha": "center", "va": "top"}
                 sign = "+" if test[0].value > 0 else "\N{MINUS SIGN}"
                 axes.text(trial.params[layout.axis], 1 - 0.05 * index, sign, color=colour, **where)
     axes.margins(y=0.12)
@@ -71,7 +71,11 @@ def _scatter(axes: Axes, layout: Layout, x: str, y: str, title: str) -> None:
     axes.plot(*pairs.T, ".", color="0.3", alpha=0.5, markersize=4, rasterized=True)
     if estimate := spearman(pairs):
         ends = np.array([pairs[:, 0].min(), pairs[:, 0].max()])
-        axes.plot(ends, np.polyval(np.polyfit(*pairs.T, 1), ends), **line_style(1) | {"marker": ""})
+        axes.plot(
+            ends,
+            np.polyval(np.polyfit(pairs[:, 0], pairs[:, 1], 1), ends),
+            **line_style(1, marker=""),
+        )
         title += f"  Spearman {estimate.value:.2f} [{estimate.low:.2f}, {estimate.high:.2f}]"
     axes.set(xlabel=NAMES[x], ylabel=NAMES[y], title=title)
 
@@ -99,12 +103,12 @@ def fgsm(layout: Layout, example: np.ndarray) -> Figure:
     figure, axes = panels(4, 4, (2.5, 2.5), width_ratios=(1, 1, 1, 2))
     epsilons = layout.trials[0].arrays["fgsm_epsilons"]
     (image, signs), epsilon = example, np.sort(epsilons)[len(epsilons) // 2]
-    for each, values, title, options in (
-        (axes[0], image, "original", {}),
-        (axes[1], signs, "perturbation\n(light up, dark down)", {"vmin": -1, "cmap": "cividis"}),
-        (axes[2], np.clip(image + epsilon * signs, 0, 1), f"attacked, epsilon {epsilon:.3g}", {}),
+    for each, values, title in (
+        (axes[0], image, "original"),
+        (axes[1], (signs + 1) / 2, "perturbation\n(white up, black down)"),
+        (axes[2], np.clip(image + epsilon * signs, 0, 1), f"attacked, epsilon {epsilon:.3g}"),
     ):
-        matrix(each, values, **{"cmap": "gray", "vmin": 0, "vmax": 1} | options)
+        matrix(each, values, cmap="gray", vmin=0, vmax=1)
         each.set(title=title, xticks=[], yticks=[])
     curves = np.concatenate([trial.arrays["fgsm_curves"] for trial in layout.trials])
     for index, (label, pick) in enumerate(

@@ -45,7 +45,8 @@ def report(sweep: Record) -> Report:
         Section(
             "figure2_accuracy",
             "Figure 2. Accuracy against layer",
-            "Bits are selected on the training images alone. Clusters are matched to groups by the best assignment, so chance (grey) lies above one over the number of groups.",
+            "Bits are selected on the training images alone. Clusters are matched to groups by "
+            "the best assignment, so chance (grey) lies above one over the number of groups.",
             partial(accuracy_curves, drawn),
         ),
         Section(
@@ -155,7 +156,7 @@ def _bit_maps(series: dict[str, list[Record]]) -> Figure:
         axes[::2], axes[1::2], series.items(), strict=True
     ):
         shape = trials[-1].arrays["layer_shape"]
-        shape = shape if len(shape) == 3 else (shape.prod(), 1, 1)
+        shape = shape if len(shape) == 3 else np.array([shape.prod(), 1, 1])
         chosen = np.bincount(trials[-1].arrays["selected_bits"], minlength=np.prod(shape)).reshape(
             shape
         )

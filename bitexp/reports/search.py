@@ -36,7 +36,10 @@ def search_report(sweep: Record) -> Report:
         "validation": study.best_value,
         "test": winners[0].metrics.get(objective),
     }
-    text = f"{objective} of the best trial. The search saw only validation data, which flatters its winner; quote the test value."
+    text = (
+        f"{objective} of the best trial. The search saw only validation data, which flatters its "
+        "winner; quote the test value."
+    )
     sections = [
         Section("winner", "Winner", text, table=[row]),
         Section(
@@ -73,7 +76,7 @@ def _study_of(trials: list[Record], objective: str, direction: str) -> optuna.St
         space[name] = (
             CategoricalDistribution(values) if is_text else FloatDistribution(values[0], values[-1])
         )
-    study = optuna.create_study(study_name=objective, direction=f"{direction}imize")
+    study = optuna.create_study(direction="maximize" if direction == "max" else "minimize")
     for trial in trials:
         params = {name: trial.params[name] for name in names if name in trial.params}
         own = {name: space[name] for name in params}

@@ -61,7 +61,7 @@ def spearman(pairs: np.ndarray, groups: np.ndarray | None = None) -> Estimate | 
     count = len(pairs) - len(distinct) + 1
     if count < 5 or not np.ptp(ranks, axis=0).all():
         return None
-    rho = np.corrcoef(ranks.T)[0, 1]
+    rho = stats.pearsonr(*ranks.T).statistic
     # Fisher's interval collapses at a perfect ranking, so that counts as one swap from perfect.
     nearly = 1 - 12 / (count**3 - count)
     r = np.clip(rho, -nearly, nearly)

@@ -40,7 +40,7 @@ def as_csv(table: Table) -> str:
         )
 
     text, columns = io.StringIO(), columns_of(table)
-    rows = [columns, *([row.get(name) for name in columns] for row in table)]
+    rows: list[list] = [columns, *([row.get(name) for name in columns] for row in table)]
     csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in rows)
     return text.getvalue()
 

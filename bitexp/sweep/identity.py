@@ -27,9 +27,9 @@ def sweep_record(experiment: Experiment, settings: SweepSettings) -> Record:
     """The sweep's record before any work."""
     versions = {"bitexp": VERSION, "python": platform.python_version()}
     versions |= {name: version(name) for name in _LIBRARIES}
-    searching = f" {settings.sampler}" if experiment.validating else ""
+    searching = f"{settings.sampler} " if experiment.validating else ""
     return Record(
-        name=f"{experiment.kind}{searching} {experiment.title}",
+        name=searching + experiment.title,
         params={name: redact(value) for name, value in settings.typed().items()},
         tags={f"version.{name}": value for name, value in versions.items()}
         | {f"digest.{name}": value for name, value in experiment.digests.items()},

@@ -1,4 +1,4 @@
-"""The Optuna study of a sweep. Only finished trials enter it, so an interruption leaves none open."""
+"""A sweep's Optuna study. Only finished trials enter it, so an interruption leaves none open."""
 
 import os
 import shlex
@@ -17,6 +17,7 @@ from optuna.distributions import (
 )
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from bitexp.errors import InputError, one_line
@@ -24,7 +25,7 @@ from bitexp.experiments.base import Axis
 from bitexp.records import Point, Record
 
 STORAGE_VARIABLE = "BITEXP_OPTUNA_STORAGE"
-DIRECTIONS = {"max": "maximize", "min": "minimize"}
+DIRECTIONS = {"max": StudyDirection.MAXIMIZE, "min": StudyDirection.MINIMIZE}
 
 
 @contextmanager
@@ -38,7 +39,7 @@ def quiet_optuna() -> Iterator[None]:
 
 
 class _JournalLock:
-    """Unlike Optuna's own lock it dies with its process, and it removes a half-written last line."""
+    """Unlike Optuna's own lock it dies with its process, and removes a half-written line."""
 
     def __init__(self, journal: Path) -> None:
         self.journal, self.lock = journal, FileLock(f"{journal}.flock")

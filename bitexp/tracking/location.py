@@ -22,7 +22,7 @@ _LOCAL_DISKS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "apfs", "NTFS
 
 @dataclass(frozen=True, repr=False)
 class Location:
-    """``database`` is the SQLite file, if that is what the store is. ``uri`` may hold a password."""
+    """``database`` is the SQLite file, if the store is one. ``uri`` may hold a password."""
 
     uri: str
     database: Path | None

@@ -59,7 +59,7 @@ def read_sweep(client: MlflowClient, run_id: str) -> Record:
 
 
 def _read_networks(client: MlflowClient, run_ids: list[str]) -> list[Record]:
-    experiment, runs = find_run(client, run_ids[0]).info.experiment_id, {}
+    experiment, runs = find_run(client, run_ids[0]).info.experiment_id, dict[str, Run]()
     for span in spans(len(run_ids), _IDS_IN_A_QUERY):
         query = f"attributes.run_id IN ({', '.join(map(repr, run_ids[span]))})"
         runs |= {run.info.run_id: run for run in search(client, [experiment], query, ViewType.ALL)}

@@ -1,14 +1,17 @@
 """The run tree of one sweep: its own run, a run for each trial, and one for each network."""
 
+import json
 import os
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from urllib.parse import quote
 
 from filelock import FileLock
+from mlflow.entities import Dataset, DatasetInput
 from mlflow.exceptions import MlflowException
 
 from bitexp.errors import InputError, one_line
@@ -86,10 +89,16 @@ class Tracker:
         tags = self.tags | {"bitexp.level": "sweep"}
         if not self.run_id:
             self.run_id = self.client.create_run(self.experiment_id, tags=tags).info.run_id
-        record.run_id, record.name = self.run_id, f"{record.name} #{self.run_id[:4]}"
+        # The UI shows only the start of a name, so the part that is always different goes there.
+        record.name = f"{self.tags['bitexp.experiment']} {self.run_id[:4]} {record.name}"
+        record.run_id = self.run_id
         try:
             record.tags |= tags | {"mlflow.runName": record.name}
             log_values(self.client, self.run_id, record, known=self._known_params)
+            data = record.params["data"]
+            source = json.dumps({"uri": data})
+            dataset = Dataset(Path(data).name or data, record.tags["digest.data"], "local", source)
+            self.client.log_inputs(self.run_id, [DatasetInput(dataset)])
             yield
         except BaseException as error:
             failed = isinstance(error, Exception)

@@ -16,7 +16,7 @@ _HOST = "127.0.0.1"
 
 
 def serve_ui(port: int, experiment_name: str | None) -> None:
-    """Prints the link to the sweeps, of the named experiment or the latest, and serves until stopped."""
+    """Prints the link to the named or the latest experiment, and serves until stopped."""
     location = Location.current()
     client = location.open()
     if experiment_name:
@@ -37,6 +37,7 @@ def serve_ui(port: int, experiment_name: str | None) -> None:
     options = {
         "MLFLOW_BACKEND_STORE_URI": location.uri,
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "PYTHONWARNINGS": "ignore",
     }
     command = [
         sys.executable,

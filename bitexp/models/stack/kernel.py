@@ -63,7 +63,7 @@ def padded(count: int, multiple: int) -> int:
 def sparse_entries(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     starts = np.zeros(len(images) + 1, np.int64)
     for i in range(len(images)):
-        starts[i + 1] = starts[i] + padded(np.count_nonzero(images[i]), LANES)
+        starts[i + 1] = starts[i] + padded(int(np.count_nonzero(images[i])), LANES)
     entries = np.zeros(starts[-1] + 1, np.uint32)
     levels = np.arange(256).astype(np.float32).view(np.uint32)
     for i in range(len(images)):
@@ -207,7 +207,7 @@ def _output_deltas(
         total += error * error
         slope = value * (f32(1) - value) if how.sigmoid else f32(1) - value * value
         outputs[j] = error * slope * f32(scale)
-    return total
+    return float(total)
 
 
 @compiled
@@ -266,7 +266,7 @@ def run_pass(
         for start in range(batch, end, _TILE):
             count = min(_TILE, end - start)
             images, masks = order[start : start + count], keys[start : start + count]
-            _drop_pixels(data, images, masks, how.input_threshold, 1 / scale, pixels)
+            _drop_pixels(data, images, masks, how.input_threshold, 1 / float(scale), pixels)
             _product(first, hidden_blocks, pixels, count, hidden.values)
             _activate_hidden(hidden.values, slopes, masks, scale, how)
             _product(second, output_blocks, hidden, count, outputs)

@@ -8,9 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
+
+# numba's own annotation keeps the typing context as an argument that callers would have to pass.
+intrinsic: Any = extending.intrinsic
 
 LANES = 16
 _INT = ir.IntType(32)

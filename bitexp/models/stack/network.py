@@ -148,7 +148,7 @@ class Network:
 
     def module(self, snapshot: str) -> nn.Sequential:
         """A snapshot as an ordinary torch model."""
-        weights = {}
+        weights: dict[str, torch.Tensor] = {}
         for name, matrix in zip(
             "02", self.layers(torch.from_numpy(self.snapshots[snapshot])), strict=True
         ):
