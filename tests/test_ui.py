@@ -14,6 +14,8 @@ from support import artifact, command, free_port, running, write_idx_set
 
 import bitexp
 
+pytestmark = pytest.mark.xdist_group("ui")
+
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 OFFLINE = [
     "--disable-background-networking",

@@ -69,7 +69,7 @@ def curve(axes: Axes, x: Any, y: Any, index: int, label: str = "", band: Any = N
         else:
             axes.vlines(x, low, high, color=style["color"])
     if x.dtype.kind == "i":
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
 
 
 def legend(axes: Axes, **options: Any) -> None:
@@ -93,7 +93,7 @@ def rdm(
     matrix(axes, values, label, vmin=values[~np.eye(len(values), dtype=bool)].min())
     present, starts, sizes = np.unique(groups, return_index=True, return_counts=True)
     middles = (starts + sizes / 2 - 0.5).tolist() if names and len(present) <= 12 else []
-    labels = [wrapped(names[group], 16) for group in present[: len(middles)]]
+    labels = [wrapped(names[group].replace("+", " + "), 18) for group in present[: len(middles)]]
     many = len(labels) > 3
     axes.set_xticks(middles, labels, rotation=90 if many else 0, fontsize=6 if many else 8)
     axes.set_yticks(

@@ -79,7 +79,13 @@ def report(sweep: Record) -> Report:
     ]
     result.files = {
         "tests": tests,
-        "claims": result.sections[0].table,
+        "claims": [
+            {"claim": claim.statement, "control": bool(prefix), "effect": claim.effect}
+            | (finite(claim.estimate._asdict()) if claim.estimate else {})
+            | {"verdict": claim.verdict}
+            for prefix in prefixes
+            for claim in claims(layout.trials, prefix)
+        ],
         "networks": [{**dict(sorted(n.metrics.items())), "run_id": n.run_id} for n in networks],
     }
     return result

@@ -33,7 +33,7 @@ def _label_axis(axes: Axes, layout: Layout, *, effective: bool = True) -> None:
         axes.minorticks_off()
     rates = {t.params["rate"]: t.metrics["effective_rate"] for t in layout.trials}
     if layout.axis == "rate" and effective and not np.allclose(list(rates), list(rates.values())):
-        ticks = values[:: -(-len(values) // 7)]
+        ticks = values[:: -(-len(values) // 4)]
         axes.set_xticks(ticks, [f"{rate:g}\n({rates[rate]:.2f})" for rate in ticks])
         axes.set_xlabel("dropout rate (effective rate)")
 

@@ -1,0 +1,101 @@
+"""The manual's examples and commands, run on small stand-ins for their data."""
+
+import doctest
+import re
+import shlex
+
+import mlflow
+import pytest
+import torch
+from support import ROOT, flags, runs
+
+import bitexp
+import bitexp.bits.detector
+from bitexp.cli import main
+from bitexp.cli.parser import parse
+from bitexp.registry import EXPERIMENTS
+from bitexp.settings.analysis import AnalysisOptions
+from bitexp.settings.recipes import read_recipe, with_recipe
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+
+
+def commands():
+    lines = (line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines())
+    # The UI and the cluster need servers, and have tests of their own.
+    return [
+        line
+        for line in lines
+        if line.startswith("bitexp ") and not re.search(" ui|--scheduler", line)
+    ]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem
+)
+def test_python_examples_run(client, page, capsys):
+    mlflow.set_experiment(experiment_id=client.create_experiment("examples"))
+    try:
+        exec("\n".join(blocks(page, "python")), {"__name__": "example"})
+    finally:
+        mlflow.set_experiment(experiment_id="0")
+    printed = capsys.readouterr().out.splitlines()
+    assert printed and all(line in page.read_text() for line in printed if line.startswith("| "))
+
+
+@pytest.mark.parametrize("line", commands())
+def test_commands_run(line, client, quick, small_model, photos, cnn, capsys):
+    arguments = shlex.split(line.replace("photos/", str(photos)))[1:]
+    kind, images = arguments[0], small_model | {"data": photos, "images_per_class": 12, "k": 8}
+    if kind in EXPERIMENTS:
+        given = with_recipe(kind, {k: v for k, v in parse(arguments).items() if k != "command"})
+        EXPERIMENTS[kind].settings.parse(given)
+        if kind == "dropout":
+            small = {"data": quick["data"], "replicates": 1, "max_epochs": 1, "control_steps": 1}
+            small |= {"epochs": 1} if "epochs" in given else {}
+            small |= {
+                name: "0,0.1" if name == "rates" else "4,18"
+                for name in ("rates", "widths")
+                if isinstance(given.get(name), list)
+            }
+        else:
+            small = (
+                images
+                | {"layers": "last"}
+                | ({"cw_rounds": 1, "cw_steps": 1} if kind == "detect" else {})
+            )
+        if "weights" in given:
+            torch.save(cnn.state_dict(), small.setdefault("weights", "weights.pt"))
+        arguments += flags(small | {"trials": 2})
+    elif "RUN_ID" in arguments:
+        arguments[1] = bitexp.detect_sweep(**images, attacks="fgsm", epsilons=0.3).run_id
+    assert main(arguments) == 0, capsys.readouterr().err
+    assert all(run.info.status == "FINISHED" for run in runs(client, "sweep"))
+    assert capsys.readouterr().out
+
+
+def test_the_recipe_and_the_docstring_examples_hold(tmp_path):
+    (recipe,) = blocks(ROOT / "docs/experiments.md", "yaml")
+    (tmp_path / "recipe.yaml").write_text(recipe)
+    assert (
+        EXPERIMENTS["dropout"].settings.parse(read_recipe(tmp_path / "recipe.yaml")).replicates
+        == 30
+    )
+    assert tuple(doctest.testmod(bitexp.bits.detector)) == (0, 2)
+
+
+def test_every_setting_is_documented_and_every_link_leads_somewhere():
+    manual = "".join(page.read_text() for page in PAGES)
+    for settings in [AnalysisOptions, *(each.settings for each in EXPERIMENTS.values())]:
+        assert [name for name in settings.model_fields if f"`{name}`" not in manual] == []
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\(([^)#:]+)#?([^)]*)\)", page.read_text()):
+            assert (page.parent / target).exists()
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", (page.parent / target).read_text().lower(), re.M)
+                assert anchor in [title.replace(" ", "-") for title in titles]
