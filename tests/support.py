@@ -43,6 +43,17 @@ class SmallCnn(nn.Module):
         return self.fc2(self.drop(nn.functional.relu(self.fc1(x))))
 
 
+class ViewingCnn(nn.Module):
+    """Takes RGB, and breaks on channels-last memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.fc = nn.Conv2d(3, 4, 5, 3), nn.Linear(256, 10)
+
+    def forward(self, x):
+        return self.fc(self.conv(x).relu().view(-1, 256))
+
+
 def mlp(activation=nn.ReLU):
     return nn.Sequential(
         nn.Flatten(),

@@ -3,12 +3,13 @@ import io
 import shutil
 from dataclasses import replace
 
+import mlflow
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from support import WNIDS, artifact, cached, flags, runs
+from support import WNIDS, ViewingCnn, artifact, cached, flags, runs
 
 import bitexp
 from bitexp.analysis.detection import DETECTION_METRICS, Detection, DetectionOptions
@@ -66,6 +67,22 @@ def test_weights_are_compared_and_changes_are_never_stale(settings, cnn, tmp_pat
     assert sweep()["fiedler_flagged"].tolist() == [0, 1]
     shutil.copy("a.pt", "b.pt")
     assert sweep()["fiedler_flagged"].tolist() == [0, 0]
+
+
+def test_a_logged_rgb_model_gives_the_same_table_in_both_formats(client, photos):
+    torch.manual_seed(0)
+    model, example, tables = ViewingCnn().eval(), np.ones((2, 3, 28, 28), np.float32), []
+    settings = {"mean": "0,0,0", "std": "1,1,1", "size": 28, "data": photos, "k": 50, "quiet": True}
+    for form in ("pt2", "pickle"):
+        with mlflow.start_run(experiment_id=client.create_experiment(form)):
+            options = {"serialization_format": form, "input_example": example}
+            uri = mlflow.pytorch.log_model(model, **options, pip_requirements=[]).model_uri
+        result = bitexp.detect_sweep(
+            **settings, model=uri, attacks="pgd", epsilons=0.1, images_per_class=13
+        )
+        tables.append(result.table.drop(columns="run_id"))
+    pd.testing.assert_frame_equal(*tables)
+    assert tables[0]["attack_success"][0] > 0.5
 
 
 def test_class_names_stay_text(client, small_model, photos):

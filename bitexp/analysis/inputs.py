@@ -80,6 +80,8 @@ def _shaped(model: nn.Module, values: Tensor, shape: tuple[int, ...] | None) -> 
                 logits_of(model, channels_first[:2])
                 return channels_first
         hint = "; for flattened images, set input_shape" if values.ndim == 2 else ""
+        if "Guard failed" in str(error):
+            hint += "; a pt2 model needs a contiguous input_example of two or more rows"
         raise InputError(f"{error}{hint}") from None
     return values
 

@@ -17,4 +17,6 @@ class Normalised(nn.Module):
         self.network, self.training = network, False
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.network(((pixels - self.mean) / self.std).to(placement(self.network)[1]))
+        # Channels-last input would break a network that calls .view(); a folded one converts it.
+        values = ((pixels - self.mean) / self.std).contiguous()
+        return self.network(values.to(placement(self.network)[1]))
