@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +18,9 @@ from bitexp.data.folders import find_twins
 from bitexp.data.imagenet import choose_classes
 from bitexp.data.pictures import Picture
 from bitexp.errors import InputError
-from bitexp.experiments.base import Axis, Progress, Stage
+from bitexp.experiments.base import Axis, Stage
 from bitexp.experiments.features import CLEAN, Reader, Variant
-from bitexp.experiments.photographs import PhotographExperiment
+from bitexp.experiments.photographs import PhotographExperiment, ScoreEachK
 from bitexp.experiments.saved_detector import describe_detector
 from bitexp.models.taps import Tap
 from bitexp.records import Point, Record
@@ -53,25 +54,9 @@ class Layer:
         attacked, noise = (self.reader.view(store, self.pictures, v, self.tap) for v in versions)
         return Twins(attacked, noise, np.array([variant.covers(p) for p in self.pictures]))
 
-
-@dataclass(frozen=True)
-class FitDetectors:
-    """Fits a detector of the pooled variants for each k. ``keys`` maps k to its record."""
-
-    layer: Layer
-    variants: list[Variant]
-    keys: dict[int, str]
-
-    @property
-    def units(self) -> int:
-        return len(self.keys)
-
-    def run(self, store: Store, progress: Progress) -> None:
-        attacks = [self.layer.twins(store, variant) for variant in self.variants]
-        records = self.layer.detection(store).records(attacks, list(self.keys))
-        for record, key in zip(records, self.keys.values(), strict=True):
-            record.key = key
-            store.put_record(record)
+    def fit(self, variants: list[Variant], store: Store, ks: list[int]) -> list[Record]:
+        """A detector of the pooled variants for each k."""
+        return self.detection(store).records([self.twins(store, v) for v in variants], ks)
 
 
 class Detect(PhotographExperiment):
@@ -160,7 +145,7 @@ class Detect(PhotographExperiment):
         needed: dict[Reader, dict[str, dict[Variant, None]]] = defaultdict(
             lambda: defaultdict(dict)
         )
-        fits: dict[tuple, FitDetectors] = {}
+        fits: dict[tuple, ScoreEachK] = {}
         for point in points:
             variants = self._variants(point)
             for name, variant in variants.items():
@@ -171,7 +156,9 @@ class Detect(PhotographExperiment):
             if not self.is_done(point):
                 shared = tuple(value for name, value in point.items() if name != "k")
                 if shared not in fits:
-                    fits[shared] = FitDetectors(self._layer(point), list(variants.values()), {})
+                    fits[shared] = ScoreEachK(
+                        partial(self._layer(point).fit, list(variants.values())), {}
+                    )
                 fits[shared].keys[point["k"]] = self.key(point)
         pictures, stages = [source.picture for source in self.sources], []
         for reader, attacks in needed.items():

@@ -1,7 +1,7 @@
 """The Fiedler sweep: a trial is a comparison of groups, a layer and a k."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -11,9 +11,9 @@ from bitexp.data.folders import Source
 from bitexp.data.imagenet import display_name, find_class
 from bitexp.data.pictures import Picture
 from bitexp.errors import InputError
-from bitexp.experiments.base import Axis, Progress, Stage
+from bitexp.experiments.base import Axis, Stage
 from bitexp.experiments.features import CLEAN, Reader
-from bitexp.experiments.photographs import PhotographExperiment, digest_sources
+from bitexp.experiments.photographs import PhotographExperiment, ScoreEachK, digest_sources
 from bitexp.models.taps import Tap
 from bitexp.records import Point, Record
 from bitexp.settings.images import FiedlerSettings
@@ -21,29 +21,12 @@ from bitexp.settings.values import brief
 from bitexp.store import Store, make_key
 
 
-@dataclass(frozen=True)
-class PartitionLayer:
-    """Scores one layer's bits once, and partitions by each k. ``keys`` maps k to its record."""
-
-    reader: Reader
-    pictures: list[Picture]
-    groups: np.ndarray
-    is_test: np.ndarray
-    tap: Tap
-    keys: dict[int, str]
-
-    @property
-    def units(self) -> int:
-        return len(self.keys)
-
-    def run(self, store: Store, progress: Progress) -> None:
-        bits = self.reader.bits(store, self.pictures, CLEAN, self.tap)
-        records = partition_records(
-            bits, self.groups, self.is_test, list(self.keys), self.reader.seed
-        )
-        for record, key in zip(records, self.keys.values(), strict=True):
-            record.key = key
-            store.put_record(record)
+def _partition(
+    reader: Reader, tap: Tap, sources: list[Source], groups: np.ndarray, store: Store, ks: list[int]
+) -> list[Record]:
+    bits = reader.bits(store, [source.picture for source in sources], CLEAN, tap)
+    is_test = np.array([source.is_test for source in sources])
+    return partition_records(bits, groups, is_test, ks, reader.seed)
 
 
 class Fiedler(PhotographExperiment):
@@ -97,9 +80,10 @@ class Fiedler(PhotographExperiment):
         jobs = []
         for (reader, name, layer), keys in wanted.items():
             sources, groups, _ = self._members[name, self.validating]
-            own, is_test = [s.picture for s in sources], np.array([s.is_test for s in sources])
-            pictures[reader] |= dict.fromkeys(own)
-            jobs.append(PartitionLayer(reader, own, groups, is_test, self.taps[layer], keys))
+            pictures[reader] |= dict.fromkeys(source.picture for source in sources)
+            jobs.append(
+                ScoreEachK(partial(_partition, reader, self.taps[layer], sources, groups), keys)
+            )
         return [
             *(
                 self.extraction("extracting", r, list(p), [CLEAN], whole=False)

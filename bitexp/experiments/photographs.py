@@ -1,21 +1,38 @@
 """What the two experiments on photographs share: the folder, the models and their taps."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bitexp.data.folders import ImageFolder, Source, for_validation
 from bitexp.data.pictures import Framing, Picture
 from bitexp.data.sources import IMAGE_SETS, locate
 from bitexp.errors import InputError, redact
-from bitexp.experiments.base import Axis, Experiment, Stage
+from bitexp.experiments.base import Axis, Experiment, Progress, Stage
 from bitexp.experiments.features import Extract, Reader, Variant
 from bitexp.models.classifier import ModelSpec
 from bitexp.models.taps import Tap, choose_taps
-from bitexp.records import Point
+from bitexp.records import Point, Record
 from bitexp.settings.images import DetectSettings, FiedlerSettings
 from bitexp.settings.values import Span, show
 from bitexp.store import Store, digest
 from bitexp.threads import spans
+
+
+@dataclass(frozen=True)
+class ScoreEachK:
+    """A job that reads a layer's bits once and scores every k. ``keys`` maps k to its record."""
+
+    score: Callable[[Store, list[int]], list[Record]]
+    keys: dict[int, str]
+
+    @property
+    def units(self) -> int:
+        return len(self.keys)
+
+    def run(self, store: Store, progress: Progress) -> None:
+        for record, key in zip(self.score(store, list(self.keys)), self.keys.values(), strict=True):
+            store.put_record(replace(record, key=key))
 
 
 class PhotographExperiment(Experiment):
