@@ -11,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.measuring import Contender, Row
 from bitexp.attacks.linf import PGD
 from bitexp.borrow import batches
-from bitexp.data.folders import files_under, is_image
-from bitexp.data.pictures import Framing, check_pictures, load_batch
+from bitexp.data.folders import files_under
+from bitexp.data.pictures import Framing, check_pictures, is_image, load_batch
 from bitexp.data.sources import IMAGE_SETS, locate
 from bitexp.models.classifier import ModelSpec
 from bitexp.models.extraction import extract
@@ -78,9 +78,7 @@ def extraction(options):
 
     def ours(precision):
         fast = classifier.runnable("cpu", precision)
-        return Contender(
-            "", lambda: [b.packed for b in extract(fast, images, taps, whole=False).bits], 64
-        )
+        return Contender("", lambda: [b.packed for b in extract(fast, images, taps).bits], 64)
 
     def differ_by_at_most(share):
         def agree(first, second):

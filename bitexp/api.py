@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import optuna
 import pandas as pd
 
+from bitexp.errors import InputError
 from bitexp.registry import EXPERIMENTS
 from bitexp.reports.publish import build_report, write_report
 from bitexp.reports.tables import results_table
 from bitexp.settings.recipes import with_recipe
 from bitexp.sweep.driver import run_sweep
+from bitexp.sweep.study import quiet_optuna
 from bitexp.tracking.location import Location
 from bitexp.tracking.reading import find_run, read_run, read_sweep
 from bitexp.tracking.runs import log_files
@@ -54,7 +56,10 @@ def detect_sweep(**settings: Any) -> SweepResult:
 def redraw_report(run_id: str, folder: str | Path | None = None) -> None:
     """Draws a sweep's report again from MLflow alone, onto its run or into a folder."""
     client = Location.current().open()
-    report = build_report(read_sweep(client, run_id))
+    if folder and Path(folder).is_file():
+        raise InputError(f"{folder} is a file; give a folder")
+    with quiet_optuna():
+        report = build_report(read_sweep(client, run_id))
     if folder is None:
         log_files(client, run_id, partial(write_report, report))
     else:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bitexp.errors import InputError, one_line
+from bitexp.errors import InputError, ShapeError, one_line
 from bitexp.threads import spans
 
 _CPU_BATCH_VALUES = 4 * 3 * 224 * 224
@@ -61,11 +61,15 @@ def as_tensor(values: Any) -> Tensor:
 
 
 def as_array(values: Any) -> np.ndarray:
-    return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
+    if not isinstance(values, Tensor):
+        return np.asarray(values)
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
 def as_input(model: nn.Module, images: Tensor) -> Tensor:
     """Images where and as the model takes them. 8-bit pixels are scaled to [0, 1]."""
+    if not images.is_floating_point() and images.dtype not in (torch.uint8, torch.bool):
+        raise InputError(f"images must be floats or 8-bit grey levels (uint8), not {images.dtype}")
     device, dtype = placement(model)
     images = images.to(device)
     return (images / 255 if images.dtype == torch.uint8 else images).to(dtype)
@@ -92,21 +96,46 @@ def batches(model: nn.Module, images: Tensor) -> list[slice]:
     return spans(len(images), max(2, values // math.prod(images.shape[1:])))
 
 
-def logits_of(model: nn.Module, images: Tensor) -> Tensor:
-    """The model's outputs, with a plain error if it cannot take the images or is no classifier."""
+def probe(model: nn.Module, images: Tensor) -> Any:
+    """The model's outputs for a few images, or a plain error if it cannot be analysed."""
     if not len(images):
         raise InputError("there are no images")
+    inputs, random_state = as_input(model, images), torch.get_rng_state()
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     with evaluating(model), torch.no_grad():
         try:
-            outputs = [model(as_input(model, images[span])) for span in batches(model, images)]
+            outputs = model(inputs.clone())
         except (RuntimeError, ValueError, AssertionError, IndexError) as error:
-            raise InputError(
-                f"the model cannot take images of shape {tuple(images.shape[1:])}: "
-                f"{one_line(error)}"
+            shape = tuple(images.shape[1:])
+            raise ShapeError(
+                f"the model cannot take images of shape {shape}: {one_line(error)}"
             ) from error
-    if not isinstance(outputs[0], Tensor) or outputs[0].ndim != 2 or outputs[0].shape[1] < 2:
+        unsettled = [
+            (now, old)
+            for now, old in buffers
+            if not torch.equal(now, old) and not old.isnan().any()
+        ]
+        for buffer, old in unsettled:
+            buffer.data = old
+        drew = isinstance(outputs, Tensor) and not torch.equal(random_state, torch.get_rng_state())
+        if unsettled or (drew and not torch.equal(outputs, model(inputs))):
+            raise InputError(
+                "even in evaluation mode, the model "
+                f"{'updates its buffers' if unsettled else 'gives random outputs'}; "
+                "call .eval() before exporting it, and turn off any dropout or observer that "
+                "ignores the mode"
+            )
+    return outputs
+
+
+def as_logits(outputs: Any) -> Tensor:
+    if not isinstance(outputs, Tensor) or outputs.ndim != 2 or outputs.shape[1] < 2:
         raise InputError("the model must return one tensor of logits, of shape (images, classes)")
-    return torch.cat(outputs)
+    return outputs
+
+
+def logits_of(model: nn.Module, images: Tensor) -> Tensor:
+    return as_logits(probe(model, images))
 
 
 def choose_device(wanted: str) -> str:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import mlflow
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import MLFlowLogger
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
 from bitexp.analysis.model import Analysis
@@ -34,7 +34,7 @@ class BitexpCallback(Callback):
         model: Callable[[LightningModule], nn.Module] | None = None,
         **options: Any,
     ) -> None:
-        if min([epochs] if isinstance(epochs, int) else epochs, default=0) < 1:
+        if min([epochs] if not isinstance(epochs, Collection) else epochs, default=0) < 1:
             raise InputError("epochs is a period or a list of epochs, counted from 1")
         self.images, self.labels, self.epochs, self.pick = images, labels, epochs, model
         self.options = AnalysisOptions.parse(options)
@@ -47,15 +47,21 @@ class BitexpCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Bad input should fail now, not after the first hours of training."""
-        with _own_random_state(pl_module):
+        if any(map(nn.parameter.is_lazy, pl_module.parameters())):
+            return
+        with isolate_rng():
             self._analysis(pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         epoch = trainer.current_epoch + 1
-        due = epoch % self.epochs == 0 if isinstance(self.epochs, int) else epoch in self.epochs
+        due = (
+            epoch % self.epochs == 0
+            if not isinstance(self.epochs, Collection)
+            else epoch in self.epochs
+        )
         if not (due and trainer.is_global_zero):
             return
-        with _own_random_state(pl_module):
+        with isolate_rng():
             record = self.records[epoch] = self._analysis(pl_module).run()
         metrics = {
             f"bitexp/{name}": value for name, value in (record.metrics | {"epoch": epoch}).items()
@@ -67,7 +73,3 @@ class BitexpCallback(Callback):
         if run and run.info.run_id not in logged:
             values = Record(metrics=metrics, notes=record.notes)
             log_values(mlflow.MlflowClient(), run.info.run_id, values, step=trainer.global_step)
-
-
-def _own_random_state(module: LightningModule) -> Any:
-    return torch.random.fork_rng(devices=[module.device] if module.device.type == "cuda" else [])

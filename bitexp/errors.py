@@ -13,6 +13,10 @@ class InputError(ValueError):
     """Something the user gave cannot be used. The message names the cause."""
 
 
+class ShapeError(InputError):
+    """The model fails on images of this shape."""
+
+
 class NotApplicableError(InputError):
     """A measure is undefined for this model or data, though both are valid."""
 

@@ -35,6 +35,8 @@ from bitexp.cli import main
         ("detect PHOTOS --epsilons 0.001", "below one grey level"),
         ("detect PHOTOS --attacks supplied", "needs --adversarial"),
         ("detect PHOTOS --k 5 --adversarial nowhere", "no folder"),
+        ("detect PHOTOS --k 5 --images-per-class 2", "needs 10 of each"),
+        ("dropout --data mnist-5k --epochs 1 --objective control_h_c", "unknown objective"),
         ("report 123", "there is no MLflow store"),
         ("frobnicate", "invalid choice"),
     ],

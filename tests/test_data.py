@@ -20,7 +20,7 @@ from torchvision import datasets, transforms
 from bitexp import InputError
 from bitexp.data.digits import DigitSource
 from bitexp.data.folders import ImageFolder, find_twins
-from bitexp.data.imagenet import choose_classes, find_class, synsets
+from bitexp.data.imagenet import choose_classes, find_class, synsets, wnid_of
 from bitexp.data.label_list import read_labels
 from bitexp.data.pictures import Framing, check_pictures
 from bitexp.data.sources import IMAGE_SETS, locate
@@ -227,6 +227,20 @@ def test_ambiguous_and_unknown_classes_list_the_choices():
     assert find_class("0", ["0", *WNIDS]) == "0"
 
 
+def test_a_flat_val_folder_meets_trains_classes_and_our_own_output_is_no_class(tmp_path, store):
+    for seed, name in enumerate(
+        ["train/n01440764/a.png", "train/mlruns/x.png", "val/b.png", "val/c.png"]
+    ):
+        save(tmp_path / "set" / name, seed)
+    (tmp_path / "list").write_text("b.png 0\nc.png 0\n")
+    assert ImageFolder(tmp_path / "set", tmp_path / "list").classes == ["n01440764"]
+    with pytest.raises(InputError, match="--labels"):
+        ImageFolder(tmp_path / "set")
+    (tmp_path / "set/val").rename(tmp_path / "set/eval")
+    with pytest.raises(InputError, match="a split needs train and one of"):
+        ImageFolder(tmp_path / "set")
+
+
 def test_the_three_sets_have_their_sizes():
     for name, classes, tops in (("random", 100, 100), ("broad", 254, 5), ("subclasses", 71, 5)):
         chosen = choose_classes([name], list(synsets()), 0)
@@ -242,12 +256,13 @@ def test_the_three_sets_have_their_sizes():
         "val/A.jpeg;n01440764\nval\\b c;n01728572\nother.JPEG;1\n",
         "ImageId,PredictionString\na,n01440764 1 2 3 4\nb c,n01728572 1 2 3 4\n",
         "n01440764\nn01728572\n",
+        ",label,width,file\n0,0,640,a.JPEG\n1,52,480,b c.JPEG\n",
     ],
 )
 def test_label_lists_as_people_save_them(tmp_path, text):
     (tmp_path / "list").write_text(text, newline="")
     images = [tmp_path / "a.JPEG", tmp_path / "b c.JPEG"]
-    assert list(read_labels(tmp_path / "list", images).values()) == WNIDS[:2]
+    assert list(map(wnid_of, read_labels(tmp_path / "list", images).values())) == WNIDS[:2]
 
 
 @pytest.mark.parametrize(
@@ -255,7 +270,8 @@ def test_label_lists_as_people_save_them(tmp_path, text):
     [
         ("490\n361\n", "bare numbers"),
         ("a 0\n", "no line .* b.JPEG"),
-        ("a 0\nb 1000\n", "line 2"),
+        ("a,640,cat\nb,480,dog\n", "more than two columns"),
+        ("f,label,note\na,,x\nb,cat,", "a.JPEG"),
         ("a 0\nb 1\na 2\n", "two different"),
     ],
 )
@@ -271,6 +287,6 @@ def test_damagenets_layout_and_framing(real_data, store):
     (source,) = folder.sources(folder.classes, store, seed=0)
     (twin,) = find_twins(root / "DAmageNet", [source.picture], store).values()
     framing = Framing(224, 256).as_damagenet()
-    assert source.label == list(synsets())[725]
+    assert source.label == "725"
     # DAmageNet's budget is a tenth of the range; a wrong filter or offset gives over 100 levels.
     assert np.abs(twin.pixels(framing).astype(int) - source.picture.pixels(framing)).max() <= 26

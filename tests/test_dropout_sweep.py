@@ -118,6 +118,13 @@ def test_no_convergence_and_too_few_replicates_are_said_plainly(client, quick):
     assert np.isfinite(list(client.get_run(run_id).data.metrics.values())).all()
 
 
+def test_a_search_without_a_winner_fails(client, quick):
+    with pytest.raises(bitexp.SweepError, match=r"no winner.*--epochs"):
+        bitexp.dropout_sweep(
+            **quick | {"epochs": "", "max_epochs": 1, "control_steps": 0}, sampler="tpe"
+        )
+
+
 def test_described_protocol_and_tests_along_weight_decay(client, quick):
     table, _, run_id = bitexp.dropout_sweep(
         **quick | {"protocol": "described", "rates": 0.2, "weight_decays": "1e-3,0"}

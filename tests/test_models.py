@@ -8,6 +8,7 @@ import torch
 import torchvision
 from safetensors.torch import save_file
 from torch import nn
+from torch.nn.utils import prune
 
 from bitexp import InputError, extract_bits
 from bitexp.models.calls import trace
@@ -77,15 +78,23 @@ class Awkward(nn.Module):
         super().__init__()
         self.conv, self.norm, self.fault = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), fault
         self.norm.running_mean.fill_(0.3)
+        if fault == "is pruned":
+            prune.l1_unstructured(self.conv, "weight", 0.5)
 
     def forward(self, x):
         y = self.conv(x)
         if self.fault == "reads the convolution twice":
-            return (self.norm(y) + y).relu().mean(dim=(2, 3))
-        return self.norm(y).relu().view(len(x), -1)
+            return (self.norm(y) + y).relu().mean(dim=(2, 3)) * 0
+        return (
+            self.norm(y).relu().view(len(x), -1)
+            if "memory" in self.fault
+            else self.norm(y).relu().mean(dim=(2, 3))
+        )
 
 
-@pytest.mark.parametrize("fault", ["reads the convolution twice", "needs contiguous memory"])
+@pytest.mark.parametrize(
+    "fault", ["reads the convolution twice", "needs contiguous memory", "is pruned"]
+)
 def test_a_model_that_cannot_be_folded_runs_unfolded(pixels, fault):
     model = Awkward(fault).eval()
     assert optimised(model, pixels) is model
@@ -112,7 +121,11 @@ def test_weights_load_with_a_replaced_head(tmp_path, form):
             "loss.weight": torch.ones(3)
         }
         torch.save(
-            {"state_dict": state, "hyper_parameters": argparse.Namespace(data=tmp_path)}, path
+            {
+                "state_dict": state,
+                "hyper_parameters": argparse.Namespace(data=tmp_path, rate=np.float64(1)),
+            },
+            path,
         )
     else:
         torch.save(state, path)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import SmallCnn, artifact, fitted, mlp
+from support import SmallCnn, ViewingCnn, artifact, fitted, mlp
 from torch import nn
 
 import bitexp
@@ -154,6 +154,9 @@ def test_other_forms_of_the_same_input_give_the_same_numbers(cnn, data):
         )
         == expected
     )
+    assert metrics(cnn, (images * 255).round().astype(np.uint8), labels.astype(object)) == expected
+    with torch.inference_mode():
+        assert metrics(cnn, *data) == expected
     assert metrics(scaled, images * 256, labels, pixel_range=(0, 256)) == expected
 
 
@@ -172,6 +175,52 @@ def test_bad_input_names_its_cause(cnn, data):
     ):
         with pytest.raises(bitexp.InputError, match=cause):
             bitexp.analyse_model(*arguments, **options)
+
+
+def test_channels_last_images_are_not_scrambled_by_input_shape():
+    torch.manual_seed(0)
+    model, images, labels = ViewingCnn(), torch.rand(20, 3, 28, 28), np.arange(20) % 3
+    given = bitexp.analyse_model(
+        model, images.permute(0, 2, 3, 1), labels, input_shape=(3, 28, 28), measures="h_c"
+    )
+    assert given.metrics["h_c"] == pytest.approx(bitexp.hessian_correlation(model, images, labels))
+
+
+@pytest.mark.parametrize(
+    ("layer", "cause"), [(nn.Dropout(), "random"), (nn.BatchNorm2d(1), "updates its buffers")]
+)
+def test_a_model_exported_in_training_mode_is_refused_and_unharmed(data, layer, cause):
+    example = (torch.from_numpy(data[0][:2]),)
+    exported = torch.export.export(nn.Sequential(layer, mlp()), example).module()
+    state = copy.deepcopy(exported.state_dict())
+    for function in (bitexp.analyse_model, bitexp.hessian_correlation):
+        with pytest.raises(bitexp.InputError, match=cause):
+            function(exported, *data)
+    torch.testing.assert_close(exported.state_dict(), state, rtol=0, atol=0)
+
+
+class UnusualHead(nn.Module):
+    def __init__(self, masked):
+        super().__init__()
+        self.body, self.auxiliary, self.masked = mlp(), nn.Linear(10, 2), masked
+
+    def forward(self, x):
+        logits = self.body(x) / 2
+        self.auxiliary(logits)
+        if self.masked:
+            logits[:, 5:] = -1e9
+        return logits
+
+
+def test_measures_follow_the_way_to_the_logits_or_say_that_they_cannot(data):
+    plain, masked = (
+        bitexp.analyse_model(UnusualHead(m), *data, measures="smearing,h_c") for m in (False, True)
+    )
+    assert plain.tags == {
+        "bitexp.relay_layer": "the input of body.5",
+        "bitexp.h_c_layers": "body.1, body.3, body.5",
+    }
+    assert "h_c" not in masked.metrics and "cannot follow" in masked.notes[0]
 
 
 def test_two_classes_skip_smearing_alone(cnn, data):

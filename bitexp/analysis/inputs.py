@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bitexp.borrow import as_array, as_tensor, class_indices, logits_of
-from bitexp.errors import InputError, listing
+from bitexp.errors import InputError, ShapeError, listing
 from bitexp.models.normalised import Normalised
 from bitexp.settings.analysis import AnalysisOptions
 
@@ -35,7 +35,7 @@ class Inputs:
 def prepare(model: nn.Module, images: Any, labels: Any, options: AnalysisOptions) -> Inputs:
     if not isinstance(model, nn.Module):
         raise InputError(f"bitexp analyses PyTorch modules, not {type(model).__name__}")
-    values = _shaped(model, _numeric(images), options.input_shape)
+    values = _shaped(model, _numeric(images, *options.pixel_range), options.input_shape)
     low, high = options.pixel_range
     least, most = (float(extreme) for extreme in values.aminmax())
     slack = 1e-6 * (high - low)
@@ -57,9 +57,12 @@ def prepare(model: nn.Module, images: Any, labels: Any, options: AnalysisOptions
     return Inputs(model, values, on_pixels, pixels, positions.numpy(), names)
 
 
-def _numeric(images: Any) -> Tensor:
+def _numeric(images: Any, low: float, high: float) -> Tensor:
     try:
-        return as_tensor(as_array(images).astype(np.float32, copy=False))
+        array = as_array(images)
+        values = as_tensor(array.astype(np.float32, copy=False))
+        # As everywhere else, 8-bit values are grey levels; they span the pixel range.
+        return values / 255 * (high - low) + low if array.dtype == np.uint8 else values
     except (TypeError, ValueError):
         raise InputError("the inputs must be one array of numbers, with a row an image") from None
 
@@ -70,12 +73,17 @@ def _shaped(model: nn.Module, values: Tensor, shape: tuple[int, ...] | None) -> 
     if shape:
         if math.prod(shape) != values[0].numel():
             raise InputError(f"input_shape {shape} does not fit rows of {values[0].numel()} values")
-        values = values.reshape(-1, *shape)
+        # Reshaping an image whose axes are in another order would scramble it.
+        if [n for n in values.shape[1:] if n > 1] in (
+            [math.prod(shape)],
+            [n for n in shape if n > 1],
+        ):
+            values = values.reshape(-1, *shape)
     try:
         logits_of(model, values[:2])
-    except InputError as error:
+    except ShapeError as error:
         if values.ndim == 4 and values.shape[3] <= 4:
-            with suppress(InputError):
+            with suppress(ShapeError):
                 channels_first = values.permute(0, 3, 1, 2).contiguous()
                 logits_of(model, channels_first[:2])
                 return channels_first
@@ -90,10 +98,10 @@ def _checked_outputs(model: nn.Module, probe: Tensor) -> int:
     logits = logits_of(model, probe).float()
     if not logits.isfinite().all():
         raise InputError("the model's outputs hold NaN or infinity")
-    if not torch.allclose(logits, logits_of(model, probe).float(), rtol=1e-3, atol=1e-5):
+    if (logits_of(model, probe[:2]) - logits[:2]).abs().max() > 0.02 * logits.abs().max():
         raise InputError(
-            "the model gives different outputs for the same images; "
-            "if it was exported with dropout on, call .eval() before logging it"
+            "an image's outputs depend on the rest of its batch, as under batch norm without "
+            "running statistics"
         )
     if logits.min() >= 0 and (logits.sum(dim=1) - 1).abs().max() < 1e-3:
         raise InputError(
@@ -105,6 +113,7 @@ def _checked_outputs(model: nn.Module, probe: Tensor) -> int:
 def _positions(labels: np.ndarray, names: list[str], options: AnalysisOptions) -> np.ndarray:
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
+    labels = np.array(labels.tolist())
     is_text = labels.dtype.kind in "OUS"
     if labels.ndim != 1 or not (is_text or options.class_names):
         return labels

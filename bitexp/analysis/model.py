@@ -20,10 +20,10 @@ from bitexp.attacks.robustness import fgsm_curve, pgd_accuracy
 from bitexp.borrow import batches
 from bitexp.data.splits import hold_out
 from bitexp.errors import NotApplicableError, unknown
-from bitexp.models.calls import Address, trace
+from bitexp.models.calls import trace
 from bitexp.models.extraction import capture, extract
 from bitexp.models.folding import optimised
-from bitexp.models.taps import Tap, choose_taps, find_taps, last_call_in
+from bitexp.models.taps import Latent, Tap, choose_taps, find_latent, find_taps, last_call_in
 from bitexp.records import NOT_ENOUGH_DATA, Record, finite
 from bitexp.settings.analysis import AnalysisOptions
 from bitexp.store import digest_bytes, seed_from
@@ -55,7 +55,7 @@ class Analysis:
         self.all_taps = find_taps(self.traced)
         if self.all_taps or options.layers != ("all",):
             self.taps()
-        self.relay_at, self.comparisons = self._relay_address(), self._comparisons()
+        self.relay_at, self.comparisons = self._relay_layer(), self._comparisons()
         if "detection" in options.measures:
             self.attack = FGSM(grey_levels(max(options.epsilons)) / 255)
 
@@ -117,7 +117,7 @@ class Analysis:
             :, self.labels
         ]
         used = groups.max(axis=0) >= 0
-        layers = extract(self.model, self.pixels[used], taps, whole=False).bits
+        layers = extract(self.model, self.pixels[used], taps).bits
         record, rows, is_test = Record(), [], self.is_test[used]
         for tap, bits in zip(taps, layers, strict=True):
             ks = [min(options.k, tap.size)]
@@ -147,7 +147,7 @@ class Analysis:
         tap, seed = self.taps()[-1], self.options.seed
 
         def view(images: Tensor, clean: Tensor) -> View:
-            features = capture(self.model, images, [tap], whole=True)
+            features = capture(self.model, images, [tap], find_latent(self.traced))
             return View(features.bits[0], **summarise(features, images, clean))
 
         parts = []
@@ -170,23 +170,24 @@ class Analysis:
         record.notes = [f"detection skipped: {note}" for note in record.notes]
         return record
 
-    def _relay_address(self) -> Address | None:
+    def _relay_layer(self) -> Latent | None:
         name = self.options.relay_layer
         if name is None:
-            return None
+            return find_latent(self.traced)
         # As for layers, a bare number is a position; a module named by digits takes a leading dot.
         if not name.isdigit() and (call := last_call_in(self.traced, name.lstrip("."))):
-            return call.address
-        if (name.isdigit() and self.all_taps) or name in [
-            "last",
-            *(tap.name for tap in self.all_taps),
-        ]:
-            return choose_taps(self.all_taps, [name])[0].address
+            return Latent(name, call.address, is_input=False)
+        if self.all_taps and (name.isdigit() or name in ["last", *(t.name for t in self.all_taps)]):
+            tap = choose_taps(self.all_taps, [name])[0]
+            return Latent(tap.name, tap.address, is_input=False)
         modules = dict.fromkeys(call.module for call in self.traced.calls if call.module)
         raise unknown("relay_layer", name, [f".{m}" if m.isdigit() else m for m in modules])
 
     def smearing(self) -> Record:
-        features = extract(self.model, self.pixels, [], whole=True, latent_at=self.relay_at)
+        if self.relay_at is None:
+            raise NotApplicableError("no hidden layer was found; name one as relay_layer")
+        # Not the folded copy, which has no batch norms and other convolutions.
+        features = extract(self.inputs.model, self.inputs.images, [], self.relay_at)
         train, test = ~self.is_test, self.is_test
         if not test.any():
             raise NotApplicableError(NOT_ENOUGH_DATA)
@@ -195,6 +196,7 @@ class Analysis:
         record = smearing_record(
             hidden, self.labels[test], predictions, shuffle_seed=self.options.seed
         )
+        record.tags["bitexp.relay_layer"] = self.relay_at.name
         record.arrays |= {"relay_units": nodes, "relay_rows": np.flatnonzero(test)}
         return record
 

@@ -29,7 +29,7 @@ def fgsm_curve(
 ) -> Curve:
     if loss not in LOSSES:
         raise unknown("loss", loss, LOSSES)
-    sizes, right, unmoved = _checked(epsilons), np.zeros(len(epsilons)), 0
+    sizes, right, unmoved = _checked(epsilons), np.zeros(np.size(epsilons)), 0
     with evaluating(model), torch.no_grad():
         for _, batch, truth in _labelled_batches(model, images, labels):
             gradient, logits = input_gradient(model, batch, truth, LOSSES[loss])
@@ -67,7 +67,7 @@ def pgd_accuracy(
     model: nn.Module, images: Any, labels: Any, epsilons: Sequence[float], *, seed: int = 0
 ) -> np.ndarray:
     """The accuracy under ten steps of PGD at each epsilon. Masked gradients flatter it less."""
-    sizes, right = _checked(epsilons), np.zeros(len(epsilons))
+    sizes, right = _checked(epsilons), np.zeros(np.size(epsilons))
     with evaluating(model), torch.no_grad():
         for span, batch, truth in _labelled_batches(model, images, labels):
             correct = model(batch).argmax(dim=1) == truth
@@ -79,9 +79,10 @@ def pgd_accuracy(
 
 
 def _checked(epsilons: Sequence[float]) -> list[float]:
-    if not all(0 <= epsilon <= 1 for epsilon in epsilons):
+    sizes = np.ravel(epsilons).astype(float).tolist()
+    if not all(0 <= size <= 1 for size in sizes):
         raise InputError("epsilons are shares of the pixel range, from 0 to 1: write 8/255, not 8")
-    return [float(epsilon) for epsilon in epsilons]
+    return sizes
 
 
 def _labelled_batches(

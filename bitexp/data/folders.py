@@ -6,18 +6,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from bitexp.data.imagenet import wnid_of
 from bitexp.data.label_list import read_labels
-from bitexp.data.pictures import Picture, check_pictures
+from bitexp.data.pictures import Picture, check_pictures, is_image
 from bitexp.data.splits import hold_out
 from bitexp.errors import InputError, listing
 from bitexp.store import Store, digest
 
-# Formats that cannot be read are listed too, so that they are reported and not passed over.
-_SUFFIXES = {
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
-    *(".ppm", ".pgm", ".heic", ".heif", ".avif", ".jxl", ".jp2"),
-}
 _TEST_FOLDERS = ("val", "valid", "validation", "test")
+# The second is where our own figures go when a sweep is run from inside its data folder.
+_NOT_DATA = ("__MACOSX", "mlruns")
 _UNLABELLED = "images"
 
 
@@ -30,7 +28,7 @@ class Source:
 
 def _visible(folder: Path) -> list[os.DirEntry]:
     with os.scandir(folder) as entries:
-        found = [e for e in entries if not e.name.startswith(".") and e.name != "__MACOSX"]
+        found = [e for e in entries if not e.name.startswith(".") and e.name not in _NOT_DATA]
     return sorted(found, key=lambda entry: entry.name)
 
 
@@ -43,10 +41,6 @@ def files_under(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path
     return files
 
 
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES
-
-
 class ImageFolder:
     """Class folders, with or without ``train`` and ``val`` above them, or one flat folder.
 
@@ -56,32 +50,71 @@ class ImageFolder:
     def __init__(self, root: Path, label_list: Path | None = None) -> None:
         self.root, self.notes = root, list[str]()
         self._ignored: list[Path] = []
-        folders = {e.name.lower(): Path(e.path) for e in _visible(root) if e.is_dir()}
-        test = next((folders[name] for name in _TEST_FOLDERS if name in folders), None)
-        sides = [folders["train"], test] if "train" in folders and test else [root]
-        if len(sides) == 1 and len(folders) == 1 and ("train" in folders or test):
-            sides = list(folders.values())
+        sides = self._side_folders()
         self._sides = [self._classes_of(side, label_list) for side in sides]
         if label_list and all(isinstance(v, Path) for s in self._sides for v in s.values()):
             raise InputError(f"a label list is for a flat folder, but {root} has class folders")
-        if len(sides) == 2 and _UNLABELLED in self._sides[1] and _UNLABELLED not in self._sides[0]:
-            raise InputError(f"{test} has no class folders; give its label list with --labels")
+        if len(sides) == 2:
+            self._match_test_classes(sides[1])
         self.classes = sorted({name for side in self._sides for name in side})
+
+    def _side_folders(self) -> list[Path]:
+        folders = {e.name.lower(): Path(e.path) for e in _visible(self.root) if e.is_dir()}
+        train, test = (
+            folders.get("train"),
+            next((folders[n] for n in _TEST_FOLDERS if n in folders), None),
+        )
+        if train and test:
+            self._ignored += [folder for folder in folders.values() if folder not in (train, test)]
+            return [train, test]
+        if len(folders) == 1 and (train or test):
+            return list(folders.values())
+        # A class may be called train too, but then it holds images and not class folders.
+        if any(entry.is_dir() for side in (train, test) if side for entry in _visible(side)):
+            raise InputError(
+                f"{self.root} has {listing(folders)}; a split needs train and one of "
+                f"{listing(_TEST_FOLDERS)}, or give one of these folders as the data"
+            )
+        return [self.root]
 
     def _classes_of(self, side: Path, label_list: Path | None) -> dict[str, Path | list[Path]]:
         entries = _visible(side)
         loose = [Path(e.path) for e in entries if not e.is_dir() and is_image(Path(e.name))]
-        if folders := [entry for entry in entries if entry.is_dir()]:
+        folders = [Path(entry.path) for entry in entries if entry.is_dir()]
+        if broken := [
+            e.path for e in entries if not (Path(e.path).exists() or is_image(Path(e.name)))
+        ]:
+            raise InputError(f"these links lead nowhere: {listing(broken)}")
+        if len(folders) >= max(len(loose), 1):
             self._ignored += loose
-            return {_printable(entry.name): Path(entry.path) for entry in folders}
+            return {_printable(folder.name): folder for folder in folders}
         if not loose:
             raise InputError(f"{side} holds no images and no class folders")
         if label_list is None:
+            if folders:
+                raise InputError(
+                    f"{side} mixes images with folders ({listing(f.name for f in folders)}); keep "
+                    "one kind"
+                )
             return {_UNLABELLED: loose}
+        self._ignored += folders
         classes = defaultdict(list)
         for path, label in read_labels(label_list, loose).items():
             classes[label].append(path)
         return dict(classes)
+
+    def _match_test_classes(self, folder: Path) -> None:
+        """The two sides may name one ImageNet class differently, as by wnid and by index."""
+        train, test = self._sides
+        if not train.keys() >= test.keys():
+            names = {wnid_of(name): name for name in train.keys() - test.keys() if wnid_of(name)}
+            for name in sorted(test.keys() - train.keys()):
+                test[names.pop(wnid_of(name), name)] = test.pop(name)
+        if not train.keys() & test.keys():
+            raise InputError(
+                f"{folder} shares no class with train; if it is flat, give its label list with "
+                "--labels"
+            )
 
     def sources(
         self,

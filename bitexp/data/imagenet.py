@@ -56,12 +56,16 @@ def _aliases() -> dict[str, list[str]]:
 
 
 def _known_as(folder: str) -> list[str]:
-    """What else a folder can be called, if its name is a wnid or the name of just one class."""
+    """What else a folder can be called, if its name is a wnid, an index or one class's name."""
     name = _plain(folder)
     if name in _aliases():
         return _aliases()[name]
-    matches = [aliases for aliases in _aliases().values() if name in aliases[2:]]
+    matches = [aliases for aliases in _aliases().values() if name in aliases]
     return matches[0] if len(matches) == 1 else []
+
+
+def wnid_of(folder: str) -> str:
+    return next(iter(_known_as(folder)), "")
 
 
 def display_name(folder: str) -> str:

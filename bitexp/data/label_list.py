@@ -2,71 +2,117 @@
 
 import csv
 import re
+import unicodedata
+from collections import Counter
 from pathlib import Path
 
-from bitexp.data.imagenet import WNID, synsets
+from bitexp.data.imagenet import WNID
+from bitexp.data.pictures import is_image
 from bitexp.errors import InputError, listing
 
 _LARGEST_LIST = 200_000_000
+_CLASS_HEADERS = ("label", "class", "category", "wnid", "synset", "target", "predictionstring")
+Rows = list[list[str]]
 
 
 def read_labels(path: Path, images: list[Path]) -> dict[Path, str]:
-    """Each image's class, from lines of ``file class``, or of one wnid for each file in order.
+    """Each image's class, from a table of files and classes, or from one wnid for each file.
 
-    Files match by stem. Lines that name no image, such as a header, are passed over. A whole number
-    is an ImageNet class index.
+    Files match by stem. Lines that name no image, such as a header, are passed over.
     """
-    rows = _rows(path)
-    if rows and all(len(cells) == 1 for _, cells in rows):
-        if len(rows) != len(images) or not all(WNID.fullmatch(cells[0]) for _, cells in rows):
-            raise InputError(
-                f"{path} names no files, so it must hold one wnid for each of the {len(images):,} "
-                "images (bare numbers could be class indices or ILSVRC ids); or write 'file class'"
-            )
-        return {image: cells[0] for image, (_, cells) in zip(images, rows, strict=True)}
-    stems, labels = {image.stem.casefold() for image in images}, dict[str, str]()
-    for line, (name, *rest) in rows:
-        file = Path(name.replace("\\", "/").casefold())
-        stem = file.name if file.name in stems else file.stem
-        if stem in stems and rest:
-            label = _class_name(rest[0], f"{path}, line {line}")
-            if labels.setdefault(stem, label) != label:
-                raise InputError(f"{path}, line {line}: {name} has two different classes")
-    if missing := [image.name for image in images if image.stem.casefold() not in labels]:
+    lines = _lines(path)
+    if all(re.fullmatch(r"\w*", line.strip()) for line in lines):
+        return _in_order(path, " ".join(lines).split(), images)
+    stems = {_stem(image.name) for image in images}
+    rows, files = _table(lines, stems)
+    named = {n: row for n, row in enumerate(rows, 1) if _stem(_cell(row, files)) in stems}
+    column = _class_column(path, rows, named, files)
+    labels: dict[str, str] = {}
+    for number, row in named.items():
+        label = _class_name(_cell(row, column))
+        if labels.setdefault(_stem(row[files]), label) != label:
+            raise InputError(f"{path}, line {number}: {row[files]} has two different classes")
+    if missing := [image.name for image in images if not labels.get(_stem(image.name))]:
         raise InputError(f"{path} has no line of the form 'file class' for {listing(missing)}")
-    return {image: labels[image.stem.casefold()] for image in images}
+    if set(labels.values()) == set(map(str, range(1, 1001))):
+        raise InputError(
+            f"{path} counts classes from 1, as ILSVRC ids do; give wnids or indices from 0"
+        )
+    return {image: labels[_stem(image.name)] for image in images}
 
 
-def _rows(path: Path) -> list[tuple[int, list[str]]]:
+def _lines(path: Path) -> list[str]:
     if not path.is_file():
         raise InputError(f"there is no label list {path.absolute()}")
     if path.stat().st_size > _LARGEST_LIST:
         raise InputError(f"{path} is larger than a label list may be ({_LARGEST_LIST:,} bytes)")
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-        rows = [(number, _cells(line.strip())) for number, line in enumerate(lines, 1)]
-    except (UnicodeDecodeError, csv.Error):
+        return path.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    return [(number, cells) for number, cells in rows if cells]
 
 
-def _cells(line: str) -> list[str]:
-    separator = re.search(r"[\t,;]", re.sub(r'"[^"]*"', "", line))
-    if separator:
-        cells = next(csv.reader([line], delimiter=separator[0], skipinitialspace=True))
+def _in_order(path: Path, wnids: list[str], images: list[Path]) -> dict[Path, str]:
+    padded = [re.sub(r"\d+", lambda digits: digits[0].zfill(20), image.name) for image in images]
+    if len(wnids) != len(images) or not all(map(WNID.fullmatch, wnids)) or padded != sorted(padded):
+        raise InputError(
+            f"{path} names no files; write lines of 'file class'. Without names it needs one wnid "
+            f"for each of the {len(images):,} images (bare numbers could be indices or ILSVRC "
+            "ids), "
+            "and file names that sort the same as text and as numbers"
+        )
+    return dict(zip(images, wnids, strict=True))
+
+
+def _stem(name: str) -> str:
+    file = Path(unicodedata.normalize("NFC", name).replace("\\", "/").casefold())
+    return file.stem if is_image(file) else file.name
+
+
+def _cell(row: list[str], column: int) -> str:
+    return row[column] if column < len(row) else ""
+
+
+def _split(line: str, separator: str) -> list[str]:
+    if separator != " ":
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    elif named := re.fullmatch(r"(.+?\.\w{3,4}\"?)\s+(.+)", line):
+        # Both may hold spaces, so the name ends at its extension.
+        cells = list(named.groups())
     else:
-        # The name ends at its extension, if it has one; otherwise at the first space.
-        named = re.fullmatch(r"(.+?\.\w{3,4}\"?)\s+(.+)", line)
-        cells = [cell.strip('"') for cell in (named.groups() if named else line.split(maxsplit=1))]
-    return [cell.strip() for cell in cells if cell.strip()]
+        cells = line.split(maxsplit=1)
+    return [cell.strip().strip('"') for cell in cells]
 
 
-def _class_name(text: str, where: str) -> str:
+def _table(lines: list[str], stems: set[str]) -> tuple[Rows, int]:
+    """The rows and the column of files, under the separator with which most files are found."""
+    best: tuple[int, Rows, int] = (0, [], 0)
+    for separator in "\t;, ":
+        rows = [_split(line, separator) if separator in line else [] for line in lines]
+        found: Counter[int] = Counter()
+        for row in rows:
+            for column, cell in enumerate(row):
+                # An extension outweighs a bare match, which a row number could be.
+                found[column] += (_stem(cell) in stems) * (1 + is_image(Path(cell)))
+        for column, score in found.items():
+            best = (score, rows, column) if score > best[0] else best
+    return best[1:]
+
+
+def _class_column(path: Path, rows: Rows, named: dict[int, list[str]], files: int) -> int:
+    used = {column for row in named.values() for column, cell in enumerate(row) if cell} - {files}
+    if len(used) > 1:
+        header = next((row for row in reversed(rows[: min(named) - 1]) if len(row) > files), [])
+        used = {column for column in used if _cell(header, column).lower() in _CLASS_HEADERS}
+        if len(used) != 1:
+            raise InputError(
+                f"{path} has more than two columns, so a header must call just one 'label'"
+            )
+    return min(used, default=files + 1)
+
+
+def _class_name(text: str) -> str:
     if WNID.match(text):
         # Kaggle's solution file follows the wnid with a bounding box.
         return text.split()[0]
-    if not re.fullmatch(r"-?\d+(\.0+)?", text):
-        return text
-    if not 0 <= float(text) < len(synsets()):
-        raise InputError(f"{where}: {text} is not an ImageNet class index, which is 0 to 999")
-    return list(synsets())[int(float(text))]
+    return re.sub(r"^(\d+)\.0+$", r"\1", text)

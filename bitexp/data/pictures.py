@@ -15,6 +15,11 @@ from bitexp.store import Store, digest_bytes, make_key
 from bitexp.threads import parallel_map
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+# Formats that cannot be read are listed too, so that they are reported and not passed over.
+_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".ppm", ".pgm", ".heic", ".heif", ".avif", ".jxl", ".jp2"),
+}
 _MOST_PIXELS, _MOST_BYTES, _LONGEST_ASPECT = 120_000_000, 2**30, 100
 
 
@@ -63,6 +68,10 @@ class Picture:
         return framing.apply(Image.open(io.BytesIO(content), formats=_FORMATS))
 
 
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES
+
+
 def load_batch(pictures: Sequence[Picture], framing: Framing) -> torch.Tensor:
     """``[image, channel, row, column]`` grey levels, in channels-last memory."""
     pixels = parallel_map(lambda picture: picture.pixels(framing), pictures)
@@ -104,7 +113,7 @@ def _decode(content: bytes) -> None:
             f"{width} x {height} is past the limits of {_MOST_PIXELS:,} pixels "
             f"and sides of {_LONGEST_ASPECT} to 1"
         )
-    if image.mode in ("F", "LAB"):
+    if image.mode in ("F", "LAB") or (image.mode, image.format) == ("I", "TIFF"):
         raise ValueError(f"its pixel type {image.mode} has no fixed conversion to RGB")
     # A JPEG decoded at an eighth of its size is still read to its end.
     image.draft(None, (1, 1))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bitexp.analysis.detection import DETECTION_METRICS, Detection, DetectionOptions
+from bitexp.analysis.detection import DETECTION_METRICS, FEWEST_PAIRS, Detection, DetectionOptions
 from bitexp.analysis.ranking import MEASURES, weighted_measures
 from bitexp.analysis.views import Samples, Twins
 from bitexp.attacks.base import grey_levels
@@ -83,6 +83,10 @@ class Detect(PhotographExperiment):
         automatic = settings.framing == "auto" and bool(settings.adversarial)
         self.load_models(as_damagenet=automatic or settings.framing == "damagenet")
         self.load_sources(self.top_labels)
+        self._check_counts()
+        root = self.folder.root
+        # A trial's files name its images, so renamed images make a new trial.
+        self._names = digest([str(Path(s.picture.path).relative_to(root)) for s in self.sources])
         self.supplied: dict[str, Picture] = {}
         if settings.adversarial:
             originals = [source.picture for source in self._sources[False]]
@@ -100,6 +104,15 @@ class Detect(PhotographExperiment):
         } | self.axes
         self.metrics = [*DETECTION_METRICS, "grey_levels"]
         self.title = f"{','.join(attacks)} eps={brief(settings.epsilons)} k={brief(settings.k)}"
+
+    def _check_counts(self) -> None:
+        held = sum(source.is_test for source in self.sources)
+        if min(held, len(self.sources) - held) < FEWEST_PAIRS:
+            raise InputError(
+                f"there are {len(self.sources) - held} training and {held} "
+                f"{'validation' if self.validating else 'test'} images; detection needs "
+                f"{FEWEST_PAIRS} of each"
+            )
 
     def _members(self, point: Point) -> list[str]:
         return sorted(self.single) if point["attack"] == "all" else [point["attack"]]
@@ -135,9 +148,14 @@ class Detect(PhotographExperiment):
             repr(variant.attack) if variant.attack else self.digests["adversarial"]
             for variant in self._variants(point).values()
         ]
-        data = self._digests[self.validating], self.digests["labels"]
+        data = self._digests[self.validating], self.digests["labels"], self._names
         return make_key(
-            "detect", self.reader_identity(point), data, attacks, astuple(self.options), point
+            "detect",
+            [*self.reader_identity(point), self.reader(point).spec.weights],
+            data,
+            attacks,
+            astuple(self.options),
+            point,
         )
 
     def plan(self, points: list[Point]) -> list[Stage]:
@@ -208,7 +226,8 @@ class Detect(PhotographExperiment):
                 ]
                 samples = detection.samples(attacks, test=True, noise=False)
                 rows += [_transfer(trained, tested, samples) for trained in group]
-        return Record(tables={"transfer": rows})
+        tags = {"bitexp.leaking": "true"} if self.settings.selection == "separate" else {}
+        return Record(tables={"transfer": rows}, tags=tags)
 
     def trial_name(self, point: Point) -> str:
         return super().trial_name(point).replace("attack=", "", 1)

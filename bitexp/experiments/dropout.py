@@ -41,6 +41,8 @@ class Dropout(Experiment):
         }
         self.digests = {"data": self._source.load().digest}
         self.metrics = [*network_metrics(self.scoring, self.source.load().classes), *_TRIAL_ONLY]
+        if settings.epochs or not settings.control_steps:
+            self.metrics = [name for name in self.metrics if not name.startswith("control_")]
         swept = [axis for axis in self.axes.values() if len(axis.values) > 1] or [self.axes["rate"]]
         axes = " ".join(f"{axis.setting}={brief(axis.values)}" for axis in swept)
         self.title = f"{axes} x{settings.replicates} {settings.protocol}"

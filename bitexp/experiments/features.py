@@ -194,7 +194,9 @@ class Extract:
                 pairs.append(pair)
                 yield pair[0]
 
-        results = BitExtractor(model, taps, whole=whole).run(images())
+        results = BitExtractor(model, taps, self.reader.spec.load().latent if whole else None).run(
+            images()
+        )
         for group, features, pair in zip(groups, results, pairs, strict=True):
             summary = summarise(features, *pair) if whole else {}
             for row, picture in enumerate(group):

@@ -98,6 +98,10 @@ class Fiedler(PhotographExperiment):
         # A k that fails ranks behind every k that separates, the nearer misses first.
         separates = accuracy >= self.settings.separation
         record.metrics["separating_k"] = k if separates else tap.size * (2 - accuracy)
+        if not separates and self.settings.objective == "separating_k":
+            record.notes.append(
+                "The groups do not separate, so separating_k is a penalty and not a k."
+            )
         record.params["layer_name"] = tap.name
         record.arrays["layer_shape"] = np.array(tap.shape)
         names = _group_names(self.comparisons[point["comparison"]], self.folder.classes)

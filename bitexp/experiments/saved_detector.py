@@ -10,8 +10,8 @@ import pandas as pd
 
 from bitexp.bits.detector import BitDetector
 from bitexp.borrow import choose_device
-from bitexp.data.folders import files_under, is_image
-from bitexp.data.pictures import Framing, check_pictures, load_batch
+from bitexp.data.folders import files_under
+from bitexp.data.pictures import Framing, check_pictures, is_image, load_batch
 from bitexp.errors import InputError, redact
 from bitexp.experiments.features import Reader
 from bitexp.models.classifier import ModelSpec
@@ -73,7 +73,7 @@ class SavedDetector:
         for batch in prefetched(
             lambda s: load_batch(pictures[s], self.framing), spans(len(paths), 32)
         ):
-            (bits,) = extract(self.model, batch, self.taps, whole=False).bits
+            (bits,) = extract(self.model, batch, self.taps).bits
             scores += self.detector.decision_function(bits).tolist()
         return pd.DataFrame(
             {"image": map(str, paths), "score": scores, "flagged": [s > 0 for s in scores]}

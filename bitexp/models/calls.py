@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, fx, jit, nn
 from torch.overrides import TorchFunctionMode
 
-from bitexp.borrow import logits_of
+from bitexp.borrow import probe
 from bitexp.errors import InputError
 
 Address = tuple[str, int]
@@ -45,6 +45,8 @@ class Watch(TorchFunctionMode):
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
         if isinstance(result, Tensor):
+            if "input" in kwargs and not args:
+                args, kwargs = (kwargs["input"],), {k: v for k, v in kwargs.items() if k != "input"}
             name = _operation(function, args, kwargs)
             self.counts[name] += 1
             self.observer((name, self.counts[name] - 1), function, args, kwargs, result)
@@ -71,8 +73,11 @@ class Call:
 
 @dataclass(frozen=True)
 class Trace:
+    """The calls on values of each image; the one that made the model's result; and that result."""
+
     calls: list[Call]
     output: Call | None
+    result: Any
 
 
 def trace(model: nn.Module, example: Tensor) -> Trace:
@@ -81,10 +86,12 @@ def trace(model: nn.Module, example: Tensor) -> Trace:
         raise InputError("TorchScript hides a model's calls; use the eager or the exported model")
     calls: list[Call] = []
     makers: dict[int, tuple[Call, Tensor]] = {}
-    exported, outputs = _exported_modules(model), []
+    exported = _exported_modules(model)
+
+    size = len(example[:2])
 
     def observe(address: Address, function: Any, args: tuple, kwargs: dict, result: Tensor) -> None:
-        if not stack:
+        if not stack or result.shape[:1] != (size,):
             return
         module, kind = exported.get(address, stack[-1])
         source = makers.get(id(args[0]), (None,))[0] if args else None
@@ -96,11 +103,10 @@ def trace(model: nn.Module, example: Tensor) -> Trace:
 
     with (
         _module_stack(model) as stack,
-        model.register_forward_hook(lambda _, __, output: outputs.append(output)),
         Watch(observe),
     ):
-        logits_of(model, example[:2])
-    return Trace(calls, makers.get(id(outputs[0]), (None,))[0])
+        outputs = probe(model, example[:2])
+    return Trace(calls, makers.get(id(outputs), (None,))[0], outputs)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from bitexp.errors import InputError, redact
 from bitexp.models.calls import trace
 from bitexp.models.folding import optimised
 from bitexp.models.normalised import Normalised
-from bitexp.models.taps import Tap, find_taps
+from bitexp.models.taps import Latent, Tap, find_latent, find_taps
 from bitexp.models.zoo import fetch
 from bitexp.settings.images import ModelSettings
 from bitexp.store import digest, digest_bytes
@@ -56,6 +56,7 @@ class Classifier:
 
     model: Normalised
     taps: list[Tap]
+    latent: Latent | None
     frame: tuple[int, int, str, int]
     preprocessing: dict[str, Any]
     weights_digest: str
@@ -94,13 +95,15 @@ def _load(spec: ModelSpec) -> Classifier:
         raise InputError("mean and std need one value each for a grey model, or three each for RGB")
     frame = (size, int(size / known["crop"] + 1e-6), known["interpolation"], len(mean))
     network = published.network.requires_grad_(False)
+    traced = trace(network, _example(frame))
     state = sorted(network.state_dict().items())
     weights = digest_bytes(
         *(t.cpu().flatten().contiguous().view(torch.uint8).numpy() for _, t in state)
     )
     return Classifier(
         Normalised(network, torch.tensor(mean).view(-1, 1, 1), torch.tensor(std).view(-1, 1, 1)),
-        find_taps(trace(network, _example(frame))),
+        find_taps(traced),
+        find_latent(traced),
         frame,
         {"mean": mean, "std": std, "size": size},
         weights,

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from bitexp.bits.packed import Bits
-from bitexp.borrow import as_input, as_tensor, batches, evaluating
+from bitexp.borrow import as_input, as_logits, as_tensor, batches, evaluating
 from bitexp.errors import InputError
 from bitexp.models.calls import Address, StopForward, Watch, trace
 from bitexp.models.folding import optimised
-from bitexp.models.taps import Tap, choose_taps, find_taps
+from bitexp.models.taps import Latent, Tap, choose_taps, find_taps
 
 # Folding costs a few forward passes, which a handful of images cannot repay.
 _FOLD_FROM = 16
@@ -22,7 +22,7 @@ _FOLD_FROM = 16
 
 @dataclass(frozen=True)
 class Features:
-    """``bits`` follows the taps. The rest is empty unless the whole model was run."""
+    """``bits`` follows the taps. The rest is empty unless a latent was asked for."""
 
     bits: list[Bits]
     latent: np.ndarray
@@ -32,35 +32,24 @@ class Features:
 def units(values: Tensor) -> np.ndarray:
     """Activations as ``[image, unit]``. A feature map's units are its channels' means."""
     pooled = values.mean(dim=(2, 3)) if values.ndim == 4 else values.flatten(1)
-    return pooled.to("cpu", torch.float32, copy=True).numpy()
+    return pooled.detach().to("cpu", torch.float32, copy=True).numpy()
 
 
 def capture(
-    model: nn.Module,
-    batch: Tensor,
-    taps: Sequence[Tap],
-    *,
-    whole: bool,
-    latent_at: Address | None = None,
+    model: nn.Module, batch: Tensor, taps: Sequence[Tap], latent: Latent | None = None
 ) -> Features:
-    """Packs each tap as it fires, and stops after the last unless the ``whole`` model is wanted.
-
-    The latent embedding is the input of the last linear layer, or the output of the call
-    ``latent_at``; without either, it is the last ReLU's output.
-    """
+    """Packs each tap as it fires. Without a ``latent`` to read, it stops after the last tap."""
     wanted = {tap.address for tap in taps}
     bits: dict[Address, Bits] = {}
-    latents: dict[str, Any] = {}
+    embeddings = []
 
     def observe(address: Address, _: Any, args: tuple, __: Any, result: Tensor) -> None:
         if address in wanted:
             bits[address] = Bits.from_activations(result)
-            if not whole and len(bits) == len(wanted):
+            if latent is None and len(bits) == len(wanted):
                 raise StopForward
-        if address == latent_at:
-            latents["named"] = units(result)
-        if address[0] in ("linear", "relu"):
-            latents[address[0]] = args[0] if address[0] == "linear" else result
+        if latent and address == latent.address:
+            embeddings.append(units(args[0] if latent.is_input else result))
 
     inputs, logits = as_input(model, batch), None
     with evaluating(model), torch.no_grad(), suppress(StopForward), Watch(observe):
@@ -69,21 +58,23 @@ def capture(
         if tap.address not in bits or bits[tap.address].shape != (len(batch), tap.size):
             raise InputError(f"the layer {tap.name} did not fire with {tap.size} values an image")
     packed = [bits[tap.address] for tap in taps]
-    if logits is None:
+    if latent is None:
         return Features(packed, np.empty((len(batch), 0)), np.empty((len(batch), 0)))
-    if not logits.isfinite().all():
+    if not embeddings:
+        raise InputError(f"the model did not compute {latent.name}")
+    if not as_logits(logits).isfinite().all():
         raise InputError("the model's outputs hold NaN or infinity")
-    if "named" not in latents:
-        latents["named"] = units(latents.get("linear", latents.get("relu", logits)))
-    return Features(packed, latents["named"], units(logits))
+    return Features(packed, embeddings[0], units(as_logits(logits)))
 
 
-def extract(model: nn.Module, images: Tensor, taps: Sequence[Tap], **options: Any) -> Features:
+def extract(
+    model: nn.Module, images: Tensor, taps: Sequence[Tap], latent: Latent | None = None
+) -> Features:
     """``capture`` for any number of images."""
     bits = [Bits.zeros(len(images), tap.size) for tap in taps]
     latents, logits = [], []
     for span in batches(model, images):
-        features = capture(model, images[span], taps, **options)
+        features = capture(model, images[span], taps, latent)
         for whole, part in zip(bits, features.bits, strict=True):
             whole.packed[span] = part.packed
         latents.append(features.latent)
@@ -105,5 +96,5 @@ def extract_bits(
     wanted = str(layers).split(",") if isinstance(layers, str | int) else layers
     taps = choose_taps(find_taps(trace(model, pixels)), wanted)
     fast = optimised(model, pixels) if len(pixels) >= _FOLD_FROM else model
-    bits = extract(fast, pixels, taps, whole=False).bits
+    bits = extract(fast, pixels, taps).bits
     return {tap.name: layer for tap, layer in zip(taps, bits, strict=True)}

@@ -1,42 +1,57 @@
 """A faster copy of a convolutional model: batch norm folded, memory channels-last."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from bitexp.borrow import logits_of
-from bitexp.errors import InputError
-from bitexp.models.calls import Trace, trace
+from bitexp.borrow import probe
+from bitexp.models.calls import Address, Trace, Watch, trace
 
 
 def optimised(model: nn.Module, example: Tensor) -> nn.Module:
-    """A copy with the same ReLU calls and, checked on the example, the same logits.
+    """A copy that, checked on the example, has the same bits and logits.
 
-    If the copy is not that, the model itself is returned. It is never changed.
+    If there is no such copy, the model itself is returned. It is never changed.
     """
     if not any(type(module) is nn.Conv2d for module in model.modules()):
         return model
-    original, example = trace(model, example), example[:2]
+    pairs, (signs, logits) = _foldable(model, trace(model, example)), _behaviour(model, example)
     try:
-        folded = copy.deepcopy(model).eval().requires_grad_(False)
-    except (RuntimeError, TypeError):
+        with torch.inference_mode(False):
+            folded = _folded(model, pairs)
+        new_signs, new_logits = _behaviour(folded, example)
+        flips = [(old != new).float().mean() for old, new in zip(signs, new_signs, strict=True)]
+        alike = (new_logits - logits).abs().max() <= 1e-4 * logits.abs().max()
+    except Exception:
+        # Users' models fail to copy or fold in many ways: pruning, weight norm, .view().
         return model
-    for convolution, norm in _foldable(model, original):
-        pair = folded.get_submodule(convolution), folded.get_submodule(norm)
-        folded.set_submodule(convolution, fuse_conv_bn_eval(*pair))  # type: ignore[arg-type,type-var]
+    return folded if alike and all(share < 1e-3 for share in flips) else model
+
+
+def _behaviour(model: nn.Module, example: Tensor) -> tuple[list[Tensor], Any]:
+    signs = []
+
+    def observe(address: Address, *call: Any) -> None:
+        if address[0] == "relu":
+            signs.append(call[-1] > 0)
+
+    with Watch(observe):
+        return signs, probe(model, example[:2])
+
+
+def _folded(model: nn.Module, pairs: list[tuple[str, str]]) -> nn.Module:
+    folded = copy.deepcopy(model).eval().requires_grad_(False)
+    for convolution, norm in pairs:
+        layers: Any = folded.get_submodule(convolution), folded.get_submodule(norm)
+        folded.set_submodule(convolution, fuse_conv_bn_eval(*layers))
         folded.set_submodule(norm, nn.Identity())
     for module in folded.modules():
         if type(module) is nn.Conv2d:
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    expected = logits_of(model, example)
-    try:
-        error = (logits_of(folded, example) - expected).abs().max()
-    except (InputError, AttributeError):
-        # Such as .view() on channels-last memory.
-        return model
-    return folded if error <= 1e-4 * expected.abs().max() else model
+            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+    return folded
 
 
 def _foldable(model: nn.Module, traced: Trace) -> list[tuple[str, str]]:

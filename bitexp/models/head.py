@@ -2,14 +2,14 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bitexp.borrow import as_input, as_tensor, batches, class_indices, evaluating
+from bitexp.borrow import as_input, as_logits, as_tensor, batches, class_indices, evaluating
 from bitexp.errors import NotApplicableError
 from bitexp.models.calls import Address, Call, StopForward, Trace, Watch, trace
 from bitexp.modularity.hessian import (
@@ -40,11 +40,11 @@ class Head:
 
 def find_head(traced: Trace) -> Head:
     """The longest run of linear layers and elementwise activations that ends the model."""
-    call, chain = traced.output, []
+    logits, call, chain = as_logits(traced.result), traced.output, []
     if call and call.operation == "log_softmax":
         call = call.source
     while call and len(call.shape) == 1:
-        if call.operation == "linear" or call.operation in _ELEMENTWISE:
+        if _has_closed_form(call):
             chain.append(call)
         elif call.operation not in _TRANSPARENT or call.args[0].ndim != 2:
             break
@@ -53,17 +53,41 @@ def find_head(traced: Trace) -> Head:
         chain.pop()
     linears = [call for call in reversed(chain) if call.operation == "linear"]
     if not linears:
-        raise NotApplicableError("H_c needs a model that ends in a fully connected layer")
+        last = f"; this one ends in {call.operation} ({call.module or 'forward'})" if call else ""
+        raise NotApplicableError(
+            f"H_c needs a model that ends in a plain fully connected layer{last}"
+        )
     steps = [_step(call) for call in reversed(chain)]
     if len({step.weight.data_ptr() for step in steps if isinstance(step, Linear)}) < len(linears):
         raise NotApplicableError("H_c has no closed form for a linear layer that is used twice")
-    return Head(linears[0].address, steps, [call.module for call in linears], chain[0].shape[0])
+    # Some changes, such as assigning to a slice, are not calls that a trace can see.
+    replayed = reduce(lambda values, step: step(values), steps, linears[0].args[0].detach())
+    if not torch.allclose(replayed.log_softmax(1), logits.log_softmax(1), rtol=1e-3, atol=1e-4):
+        raise NotApplicableError(
+            "the model changes its last layers' values in a way that H_c cannot follow"
+        )
+    return Head(linears[0].address, steps, [call.module for call in linears], logits.shape[1])
+
+
+def _has_closed_form(call: Call) -> bool:
+    if call.operation == "linear":
+        # A weight that is computed, as under weight norm, is not the layer's parameter.
+        return isinstance(_linear_arguments(call)["weight"], nn.Parameter)
+    if call.operation in ("mul", "div", "truediv"):
+        return len(call.args) == 2 and (
+            not isinstance(call.args[1], Tensor) or call.args[1].numel() == 1
+        )
+    return call.operation in _ELEMENTWISE
+
+
+def _linear_arguments(call: Call) -> dict[str, Any]:
+    return dict(zip(("input", "weight", "bias"), call.args, strict=False)) | call.kwargs
 
 
 def _step(call: Call) -> Step:
     if call.operation != "linear":
         return partial(_apply, call)
-    given = dict(zip(("input", "weight", "bias"), call.args, strict=False)) | call.kwargs
+    given = _linear_arguments(call)
     bias = given.get("bias")
     return Linear(given["weight"].detach(), None if bias is None else bias.detach())
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from bitexp.attacks.base import Attack, Attacked, run_attack
 from bitexp.borrow import placement
 from bitexp.models.extraction import Features, capture
-from bitexp.models.taps import Tap
+from bitexp.models.taps import Latent, Tap
 from bitexp.models.trainer import quiet_trainer
 
 
@@ -33,12 +33,12 @@ class _Predictor(LightningModule):
 class BitExtractor(_Predictor):
     """A batch of images -> the packed bits of the taps."""
 
-    def __init__(self, model: nn.Module, taps: Sequence[Tap], *, whole: bool) -> None:
+    def __init__(self, model: nn.Module, taps: Sequence[Tap], latent: Latent | None) -> None:
         super().__init__(model)
-        self.taps, self.whole = taps, whole
+        self.taps, self.latent = taps, latent
 
     def predict_step(self, images: Tensor) -> Features:
-        return capture(self.held[0], images, self.taps, whole=self.whole)
+        return capture(self.held[0], images, self.taps, self.latent)
 
 
 class Attacker(_Predictor):

@@ -79,3 +79,23 @@ def last_call_in(traced: Trace, module: str) -> Call | None:
     """The call that gives a module's output."""
     inside = [c for c in traced.calls if f"{c.module}.".startswith(f"{module}.") and c.shape]
     return inside[-1] if inside else None
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Where a model's embedding is read: the input or the output of a call."""
+
+    name: str
+    address: Address
+    is_input: bool
+
+
+def find_latent(traced: Trace) -> Latent | None:
+    """The input of the last layer with weights on the way to the logits."""
+    call = traced.output
+    while call and call.operation not in ("linear", "conv1d", "conv2d", "matmul"):
+        call = call.source
+    if call:
+        return Latent(f"the input of {call.module or call.operation}", call.address, is_input=True)
+    relus = [tap for tap in find_taps(traced) if tap.default]
+    return Latent(relus[-1].name, relus[-1].address, is_input=False) if relus else None

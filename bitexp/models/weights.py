@@ -4,12 +4,19 @@ import argparse
 import pickle
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from bitexp.errors import InputError, listing
+
+# Harmless types in which checkpoints often hold hyperparameters and learning rates.
+_HYPERPARAMETER_TYPES: list = [
+    *(argparse.Namespace, type(Path()), np.dtype, np.float64().__reduce__()[0]),
+    *(type(np.dtype(name)) for name in ("float64", "float32", "int64")),
+]
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
@@ -19,8 +26,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
-        # Checkpoints often hold their hyperparameters in these two harmless types.
-        with torch.serialization.safe_globals([argparse.Namespace, type(path)]):
+        with torch.serialization.safe_globals(_HYPERPARAMETER_TYPES):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
         raise InputError(
@@ -56,19 +62,22 @@ def load_weights(model: nn.Module, path: Path) -> None:
         )
     ]
     if faults:
-        raise InputError(f"{path} does not fit this --model; it differs at {listing(faults)}")
+        raise InputError(
+            f"{path} does not fit this --model; it differs at {listing(faults)}. For a changed "
+            "architecture, give an MLflow model"
+        )
     model.load_state_dict(weights, strict=False)
 
 
 def _fit_head(model: nn.Module, weights: dict[str, Tensor]) -> None:
-    """Resizes the last linear layer to the file's, which may sit in a Sequential behind dropout."""
-    for name, head in [item for item in model.named_modules() if isinstance(item[1], nn.Linear)][
-        -1:
-    ]:
-        stored = [k for k in weights if k.startswith(f"{name}.") and k.endswith(".weight")]
-        if len(stored) == 1 and weights[stored[0]].ndim == 2:
-            for part in ("weight", "bias"):
-                if (key := stored[0].removesuffix("weight") + part) in weights:
-                    weights[f"{name}.{part}"] = weights.pop(key)
-            classes, biased = len(weights[f"{name}.weight"]), f"{name}.bias" in weights
-            model.set_submodule(name, nn.Linear(head.weight.shape[1], classes, bias=biased))  # type: ignore[index]
+    """Gives the last layer the file's classes. In the file it may sit in a Sequential."""
+    name = next(k for k, p in reversed(list(model.named_parameters())) if p.ndim > 1).removesuffix(
+        "weight"
+    )
+    stored = [key for key in weights if key.startswith(name) and key.endswith("weight")]
+    for part, parameter in (
+        model.get_submodule(name.rstrip(".")).named_parameters() if len(stored) == 1 else ()
+    ):
+        found = weights.pop(stored[0].removesuffix("weight") + part, None)
+        if found is not None and found.shape[1:] == parameter.shape[1:]:
+            weights[name + part], parameter.data = found, parameter.new_empty(found.shape)

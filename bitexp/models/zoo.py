@@ -75,6 +75,11 @@ def _from_hub(name: str, pretrained: bool) -> Published:
             load_weights(network, Path(hf_hub_download(name, "model.safetensors")))
         preprocessing = _of_torchvision(models.ResNet50_Weights.IMAGENET1K_V1)
     elif name in models.list_models(models):
+        if name in ("googlenet", "inception_v3") and not pretrained:
+            raise InputError(
+                f"a weights file does not say whether {name} had transform_input on; give an "
+                "MLflow model"
+            )
         weights = models.get_model_weights(name)["DEFAULT"]
         network = models.get_model(name, weights=weights if pretrained else None)
         preprocessing = _of_torchvision(weights)

@@ -22,6 +22,9 @@ class Linear(NamedTuple):
     weight: Tensor
     bias: Tensor | None
 
+    def __call__(self, values: Tensor) -> Tensor:
+        return functional.linear(values, *self)
+
 
 Step = Linear | Callable[[Tensor], Tensor]
 
@@ -60,7 +63,7 @@ def _unit_diagonals(
     for step in steps:
         if isinstance(step, Linear):
             saved.append((values.square(), None))
-            values = functional.linear(values, *step)
+            values = step(values)
         else:
             values, slope, curvature = _differentiate(step, values)
             saved.append((slope, curvature))

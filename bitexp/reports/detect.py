@@ -71,8 +71,6 @@ def report(sweep: Record) -> Report:
     for name in HEADLINE:
         if values := [trial.metrics[name] for trial in trials if name in trial.metrics]:
             result.summary.metrics[name] = float(np.mean(values))
-    if any("bitexp.leaking" in trial.tags for trial in trials):
-        result.summary.tags["bitexp.leaking"] = "true"
     control = [
         {"condition": label_of(t, [*names, "k"])} | {n: t.metrics.get(n) for n in _CONTROL}
         for t in trials

@@ -92,12 +92,12 @@ def report(sweep: Record) -> Report:
 
 
 def _history(layout: Layout, metric: str) -> list[tuple[int, float]]:
-    """MLflow's steps are whole numbers: rates count in thousandths, weight decays in millionths."""
-    scale = {"rate": 1e3, "width": 1, "weight_decay": 1e6}[layout.axis]
+    """MLflow's steps are whole numbers: rates count in thousandths, weight decays by rank."""
+    trials = sorted(layout.baseline, key=lambda trial: trial.params[layout.axis])
+    scale = {"rate": 1000, "width": 1}.get(layout.axis)
+    steps = [round(t.params[layout.axis] * scale) if scale else i for i, t in enumerate(trials)]
     return [
-        (round(t.params[layout.axis] * scale), t.metrics[metric])
-        for t in layout.baseline
-        if metric in t.metrics
+        (s, t.metrics[metric]) for s, t in zip(steps, trials, strict=True) if metric in t.metrics
     ]
 
 

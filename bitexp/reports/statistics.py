@@ -1,5 +1,6 @@
 """Estimates with 95% intervals. Each is None where there are too few values to make it."""
 
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -78,5 +79,6 @@ def stronger_predictor(triples: np.ndarray) -> Estimate | None:
     rows = np.random.default_rng(0).integers(len(triples), size=(_RESAMPLES + 1, len(triples)))
     rows[0] = np.arange(len(triples))
     ranks = [stats.rankdata(column[rows], axis=1) for column in triples.T]
-    first, second = (np.abs(stats.pearsonr(each, ranks[2], axis=1).statistic) for each in ranks[:2])
+    with warnings.catch_warnings(action="ignore", category=stats.ConstantInputWarning):
+        first, second = (np.abs(stats.pearsonr(r, ranks[2], axis=1).statistic) for r in ranks[:2])
     return Estimate((first - second)[0], *np.nanpercentile((first - second)[1:], [2.5, 97.5]))

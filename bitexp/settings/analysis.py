@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from bitexp.settings.base import Settings
-from bitexp.settings.values import Count, Names, Number, Numbers, Share, Text
+from bitexp.settings.values import Count, Epsilons, Names, Number, Numbers, Text
 
 Measure = Literal["robustness", "fiedler", "detection", "smearing", "h_c"]
 
@@ -19,7 +19,7 @@ class AnalysisOptions(Settings):
     """The lowest and highest input that the model takes. Epsilons are shares of this range."""
     class_names: Names[Any] | None = None
     """The labels in the order of the model's outputs. Needed for labels that are not positions."""
-    epsilons: Numbers[Share] = tuple(level / 255 for level in (0, 1, 2, 4, 8))
+    epsilons: Epsilons = tuple(level / 255 for level in (0, 1, 2, 4, 8))
     """Budgets of the FGSM and PGD curves. Detection uses the largest."""
     groups: str | None = None
     """Labels to partition, as in "3+8,1". Default: the mean over seeded class pairs."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from bitexp.settings.base import SweepSettings
-from bitexp.settings.values import Count, Number, Numbers, Share, Swept, Text, Whole
+from bitexp.settings.values import Count, Epsilons, Number, Share, Swept, Text, Whole
 
 # The defaults are the published protocol. These are the differences of the described one.
 DESCRIBED = {
@@ -75,7 +75,7 @@ class DropoutSettings(SweepSettings):
     """Adam's step size."""
     batch_size: Count = 1000
     """Images in a step."""
-    fgsm_epsilons: Numbers[Share] = tuple(i / 20 for i in range(7))
+    fgsm_epsilons: Epsilons = tuple(i / 20 for i in range(7))
     """Attack sizes; robustness is the mean accuracy over them."""
     fgsm_loss: Literal["output", "cross_entropy"] = "output"
     """What the attack climbs: minus the true class's output, or the cross-entropy."""

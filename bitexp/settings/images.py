@@ -60,6 +60,13 @@ class FiedlerSettings(ImageSettings):
     objective: str = "fiedler_accuracy"
     """The trial metric that Optuna records and a search optimises."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _fewer_bits_are_better(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return (
+            {"direction": "min"} | values if values.get("objective") == "separating_k" else values
+        )
+
 
 class DetectSettings(ImageSettings):
     """Attack images, and detect the attacks from bits with a linear SVM."""

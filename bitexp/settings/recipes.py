@@ -21,12 +21,11 @@ def bundled_recipes() -> dict[str, Path]:
 
 
 def with_recipe(experiment: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values laid over those of the recipe that their ``config`` names, if any."""
+    """The values laid over the recipe that their ``config`` names. An empty one is unset."""
     overrides = dict(values)
     name = overrides.pop("config", None)
-    if name is None:
-        return overrides
-    return read_recipe(_locate(experiment, str(name))) | overrides
+    merged = (read_recipe(_locate(experiment, str(name))) if name else {}) | overrides
+    return {k: v for k, v in merged.items() if not (isinstance(v, str) and v in _UNSET)}
 
 
 def _locate(experiment: str, name: str) -> Path:
@@ -65,10 +64,12 @@ def read_recipe(path: Path) -> dict[str, Any]:
         if name in settings:
             raise InputError(f"{where}: {name} is set twice")
         values = [item.value.strip() for item in items]
-        if name in _PATH_SETTINGS:
+        if name == "weights" and isinstance(node, yaml.ScalarNode):
+            values = [",".join(_anchored(v.strip(), path, where) for v in values[0].split(","))]
+        elif name in _PATH_SETTINGS:
             values = [_anchored(value, path, where) for value in values]
         settings[name] = values if isinstance(node, yaml.SequenceNode) else values[0]
-    return {name: value for name, value in settings.items() if value not in _UNSET}
+    return settings
 
 
 def _anchored(value: str, recipe: Path, where: str) -> str:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, TypeVar
 
-from pydantic import BeforeValidator, Field, WrapValidator
+from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator
 
 T = TypeVar("T")
 
@@ -67,6 +67,7 @@ Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Text = Annotated[str, BeforeValidator(_text)]
 
 Numbers = Annotated[tuple[T, ...], Field(min_length=1), BeforeValidator(_numbers)]
+Epsilons = Annotated[Numbers[Share], AfterValidator(lambda sizes: tuple(dict.fromkeys(sizes)))]
 Names = Annotated[tuple[T, ...], BeforeValidator(lambda value: _items(value, r"[,\t]"))]
 Swept = Annotated[tuple[T, ...], Field(min_length=1), WrapValidator(_axis)]
 

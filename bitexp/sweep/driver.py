@@ -97,6 +97,12 @@ class _Driver:
                 f"{len(sweep.children)} are logged, and the same command retries the rest"
             ) from next(iter(self.errors), None)
 
+        if self.experiment.validating:
+            reasons = " ".join(dict.fromkeys(note for t in sweep.children for note in t.notes[:1]))
+            raise SweepError(
+                f"the search has no winner: no trial has {self.settings.objective}. {reasons[:300]}"
+            )
+
     def _search(self, sweep: Record) -> list[Record]:
         trials: list[Record] = []
 
@@ -130,7 +136,7 @@ class _Driver:
         stages = [stage for stage in experiment.plan(points) if stage.jobs]
         experiment.store.require_space(sum(stage.disk_bytes for stage in stages))
         work = ", ".join(f"{stage.title} {stage.units} {stage.unit}" for stage in stages)
-        self._say(f"{len(points)} trials; to do: {work or 'nothing, all is in the cache'}")
+        self._say(f"Trials: {len(points)}. To do: {work or 'nothing, all is in the cache'}")
 
         def log_finished() -> None:
             for index, point in enumerate(points):

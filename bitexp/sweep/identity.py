@@ -17,7 +17,8 @@ _PATHS = ("data", "labels", "adversarial", "weights", "model")
 
 def study_name(experiment: Experiment, settings: SweepSettings) -> str:
     """A digest of all that is not swept, so that more rates or k values extend the same study."""
-    swept = [axis.setting for axis in experiment.axes.values()]
+    # A search over other ranges is another search, with its own winner.
+    swept = [] if experiment.validating else [axis.setting for axis in experiment.axes.values()]
     left_out = {*settings.EXECUTION, *_PATHS, *swept, "trials"}
     fixed = settings.model_dump(exclude=left_out)
     return f"{experiment.kind}-{digest(fixed, experiment.digests, METHOD_VERSIONS)[:12]}"

@@ -164,7 +164,10 @@ class Tracker:
             return False
 
     def link(self, run_id: str, trial_number: int) -> None:
-        tags = {"optuna.study": self.tags["bitexp.study"], "optuna.trial": str(trial_number)}
+        """A run that another study logged keeps that link, and gains a second."""
+        study = self.tags["bitexp.study"]
+        is_own = self.client.get_run(run_id).data.tags["bitexp.study"] == study
+        tags = {"optuna.trial" if is_own else f"optuna.trial.{study}": str(trial_number)}
         log_values(self.client, run_id, Record(tags=tags))
 
     def log_summary(self, sweep: Record, files: Files) -> None:
