@@ -9,7 +9,8 @@ from bitexp.data.pictures import Framing, Picture
 from bitexp.data.sources import IMAGE_SETS, locate
 from bitexp.errors import InputError, redact
 from bitexp.experiments.base import Axis, Experiment, Progress, Stage
-from bitexp.experiments.features import Extract, Reader, Variant
+from bitexp.experiments.extracting import Extract
+from bitexp.experiments.features import Reader, Variant
 from bitexp.models.classifier import ModelSpec
 from bitexp.models.taps import Tap, choose_taps
 from bitexp.records import Point, Record

@@ -50,7 +50,7 @@ def roc_curves(axes: Axes, trial: Record) -> None:
         label = f"{name}, {trial.metrics[f'{method}_auroc']:.3f}"
         axes.plot(*trial.arrays[f"{method}_roc"], label=label, **line_style(index, marker=""))
     axes.set(xlabel="false-positive rate", ylabel="true-positive rate")
-    legend(axes, loc="lower right", title="AUROC")
+    legend(axes, loc="best", title="AUROC")
 
 
 def trial_figure(trial: Record) -> Figure | None:

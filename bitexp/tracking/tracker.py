@@ -150,8 +150,9 @@ class Tracker:
     ) -> str:
         tags = self.tags | tags | record.tags | {"bitexp.key": record.key}
         run_id = self.client.create_run(experiment_id, tags=tags, run_name=record.name).info.run_id
-        log_values(self.client, run_id, replace(record, tags={}))
+        # Files go first: to place them, MLflow reads the run back with all of its metrics.
         log_files(self.client, run_id, partial(write_record, record), *files)
+        log_values(self.client, run_id, replace(record, tags={}))
         self.client.set_terminated(run_id)
         return run_id
 
