@@ -105,6 +105,13 @@ def test_a_failed_trial_stops_no_other_and_is_retried(
     )
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_diverged_network_fails_its_own_trial_alone(client, quick):
+    with pytest.raises(bitexp.SweepError, match=r"1 trials failed.*NaN"):
+        bitexp.dropout_sweep(**quick | {"rates": 0, "weight_decays": "1e300,0"})
+    assert [run.data.metrics["weight_decay"] for run in runs(client, "trial")] == [0]
+
+
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_disk_that_fills_up_loses_nothing(client, quick, tmp_path, monkeypatch):
     write = Path.write_bytes

@@ -62,12 +62,18 @@ class TrainAndScore:
         networks = [self._resume(store, plan) for plan in self.plans]
         if live := [network for network in networks if not network.is_done(len(data.train_labels))]:
             self._train(store, live, device, progress)
+        sides, failure = _sides(self.source, device), None
         for network in networks:
-            record = score_network(
-                network, *_sides(self.source, device), data.classes, self.scoring
-            )
+            try:
+                record = score_network(network, *sides, data.classes, self.scoring)
+            except InputError as error:
+                # One network that has diverged must not fail the other trials of its stack.
+                failure = failure or error
+                continue
             record.key = network_key(self.data_digest, network.plan, self.scoring)
             store.put_record(record)
+        if failure:
+            raise failure
 
     def _resume(self, store: Store, plan: Plan) -> Network:
         key, data = _training_key(self.data_digest, plan), self.source.load()

@@ -82,7 +82,7 @@ class _Driver:
         self.experiment, self.settings, self.runner = experiment, settings, runner
         self.tracker, self.ledger = tracker, ledger
         self.failed: list[str] = []
-        self.errors: list[BaseException] = []
+        self.first_error: BaseException | None = None
 
     def run(self, sweep: Record, points: list[Point]) -> None:
         self._say(sweep.name, *sweep.notes)
@@ -95,8 +95,7 @@ class _Driver:
             raise SweepError(
                 f"{len(self.failed)} trials failed ({listing(self.failed)}): {self._cause()}; "
                 f"{len(sweep.children)} are logged, and the same command retries the rest"
-            ) from next(iter(self.errors), None)
-
+            ) from self.first_error
         if self.experiment.validating:
             reasons = " ".join(dict.fromkeys(note for t in sweep.children for note in t.notes[:1]))
             raise SweepError(
@@ -172,8 +171,7 @@ class _Driver:
                         f"the disk of the cache {self.experiment.store.root} is full; "
                         "make room, and the same command continues"
                     ) from error
-                if error:
-                    self.errors.append(error)
+                self.first_error = self.first_error or error
                 yield
 
     def _log(self, point: Point, enter: bool) -> Record:
@@ -201,7 +199,7 @@ class _Driver:
         self.tracker.log_summary(sweep, partial(write_report, report))
 
     def _cause(self) -> str:
-        return one_line(self.errors[0]) if self.errors else "its result left the cache"
+        return one_line(self.first_error) if self.first_error else "its result left the cache"
 
     def _say(self, *lines: str) -> None:
         if not self.settings.quiet:
