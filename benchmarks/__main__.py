@@ -1,8 +1,9 @@
 """Prints each step's time beside its baseline's, or whole commands' times, as a Markdown table."""
 
 import argparse
-import multiprocessing
 import os
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 from pkgutil import resolve_name
@@ -48,22 +49,20 @@ def main():
         ("photos", "imagenette"),
     ):
         parser.add_argument(f"--{name}", type=data, default=default, help=f"a folder [{default}]")
+    parser.add_argument("--step", help=argparse.SUPPRESS)
     options = parser.parse_args()
     os.environ |= {"MLFLOW_LOGGING_LEVEL": "ERROR", "MLFLOW_DISABLE_TELEMETRY": "true"}
     if options.end_to_end:
         return resolve_name("benchmarks.end_to_end:run")(options)
+    if options.step:
+        return run_step(options.step, options)
     print(HEADER, flush=True)
-    failed = False
-    for step in STEPS:
-        if not options.only or any(part in step for part in options.only):
-            # A process for each step, so that none inherits another's memory or patches.
-            process = multiprocessing.get_context("fork").Process(
-                target=run_step, args=(step, options)
-            )
-            process.start()
-            process.join()
-            failed |= bool(process.exitcode)
-    return int(failed)
+    steps = [
+        step for step in STEPS if not options.only or any(part in step for part in options.only)
+    ]
+    # A process for each step, so that none inherits another's memory or patches.
+    command = [sys.executable, "-m", "benchmarks", *sys.argv[1:], "--step"]
+    return max((subprocess.call([*command, step]) for step in steps), default=0)
 
 
 raise SystemExit(main())

@@ -17,10 +17,12 @@ from bitexp.data.digits import DigitSource
 from bitexp.models.stack.forms import SparseForm
 from bitexp.models.stack.module import NetworkStack
 from bitexp.models.stack.network import Network, Plan
+from bitexp.models.stack.rules import mask_draw
 from bitexp.modularity.binarise import two_means
 from bitexp.modularity.relay import Removal
 from bitexp.settings.dropout import DropoutSettings
 from bitexp.store import Store
+from bitexp.threads import spans
 
 
 @cache
@@ -51,31 +53,39 @@ def training_row(source, work, count, width, target=None):
         torch.eye(10)[data.train_labels] * 2 - 1,
     )
 
-    def plain_loop():
-        model = nn.Sequential(
-            nn.Dropout(0.19), nn.Linear(784, width), nn.Tanh(), nn.Linear(width, 10), nn.Tanh()
-        )
+    def fit(model, batches):
         optimiser = torch.optim.Adam(model.parameters(), fused=True)
-        for _ in range(4):
-            losses = []
-            for rows in torch.randperm(len(images)).split(1000):
-                optimiser.zero_grad()
-                loss = nn.functional.mse_loss(model(images[rows]), targets[rows])
-                loss.backward()
-                optimiser.step()
-                losses.append(loss.item())
-        return np.mean(losses)
+        for batch, target in batches:
+            optimiser.zero_grad()
+            nn.functional.mse_loss(model(batch), target).backward()
+            optimiser.step()
+        return model
 
-    # The draws differ, so the losses agree only as two replicates' do. The tests check exactness.
-    return Row(
-        work,
-        target,
-        Contender(
-            "", lambda: np.mean([n.losses[-1] for n in train(form, count, 4, width)]), 4 * count
-        ),
-        [Contender("PyTorch loop", plain_loop, 4)],
-        lambda ours, theirs: np.testing.assert_allclose(ours, theirs, rtol=0.2),
-    )
+    def plain_loop():
+        layers = nn.Linear(784, width), nn.Tanh(), nn.Linear(width, 10), nn.Tanh()
+        rows = (rows for _ in range(4) for rows in torch.randperm(len(images)).split(1000))
+        fit(nn.Sequential(nn.Dropout(0.19), *layers), ((images[r], targets[r]) for r in rows))
+
+    def agree(ours, _):
+        """The timed loop draws its own masks, so it is run again with our first network's."""
+        twin = Network.initial(ours.plan, 784, 10)
+        twin.snapshots["start"] = twin.state[0]
+
+        def batches():
+            for _ in range(4):
+                (order, keys), _ = twin.draw_epoch(form.members)
+                twin.losses.append(0)
+                for span in spans(len(order), 1000):
+                    kept = mask_draw(np.arange(784), keys[span, None]) >= 0.19 * 2**32
+                    yield images[order[span]] * torch.from_numpy(kept) / 0.81, targets[order[span]]
+
+        model = fit(twin.module("start").requires_grad_(), batches())
+        torch.testing.assert_close(
+            ours.module("final").state_dict(), model.state_dict(), atol=1e-4, rtol=0
+        )
+
+    ours = Contender("", lambda: train(form, count, 4, width)[0], 4 * count)
+    return Row(work, target, ours, [Contender("PyTorch loop", plain_loop, 4)], agree)
 
 
 def training(options):

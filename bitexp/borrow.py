@@ -93,6 +93,8 @@ def class_indices(labels: Any, images: int, classes: int) -> Tensor:
 def batches(model: nn.Module, images: Tensor) -> list[slice]:
     """Batches that stay in a CPU's cache, or that keep a GPU busy."""
     values = _CPU_BATCH_VALUES if placement(model)[0].type == "cpu" else _GPU_BATCH_VALUES
+    # Flat rows grow into no feature maps, so more of them fit.
+    values *= 4 if images.ndim == 2 else 1
     return spans(len(images), max(2, values // math.prod(images.shape[1:])))
 
 
