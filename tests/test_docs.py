@@ -69,6 +69,9 @@ def test_commands_run(line, client, quick, small_model, photos, cnn, capsys):
                 | {"layers": "last"}
                 | ({"cw_rounds": 1, "cw_steps": 1} if kind == "detect" else {})
             )
+        if "evasive-epsilon" in arguments:
+            # It needs ten fooled validation images, and the stand-in resists small epsilons.
+            small |= {"images_per_class": 40, "epsilons": "64/255..96/255"}
         if "weights" in given:
             torch.save(cnn.state_dict(), small.setdefault("weights", "weights.pt"))
         arguments += flags(small | {"trials": 2})

@@ -73,8 +73,7 @@ class Detection:
         if min(np.sum(side.kinds == Samples.CLEAN) for side in (train, test)) < FEWEST_PAIRS:
             note = (
                 f"{NOT_ENOUGH_DATA}: {train.truth.sum()} training and {test.truth.sum()} test "
-                "pairs "
-                f"were kept, and each side needs {FEWEST_PAIRS} source images"
+                f"pairs were kept, and each side needs {FEWEST_PAIRS} source images"
             )
             return [Record(metrics=dict(shared), notes=[note]) for _ in ks]
 

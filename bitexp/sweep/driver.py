@@ -97,9 +97,9 @@ class _Driver:
                 f"{len(sweep.children)} are logged, and the same command retries the rest"
             ) from self.first_error
         if self.experiment.validating:
-            reasons = " ".join(dict.fromkeys(note for t in sweep.children for note in t.notes[:1]))
+            reason = next((f" ({t.name}: {t.notes[0]})" for t in sweep.children if t.notes), "")
             raise SweepError(
-                f"the search has no winner: no trial has {self.settings.objective}. {reasons[:300]}"
+                f"the search has no winner: no trial has {self.settings.objective}{reason}"
             )
 
     def _search(self, sweep: Record) -> list[Record]:
