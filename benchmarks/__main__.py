@@ -9,14 +9,16 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 STEPS = (
-    *(
-        "digits:training",
-        "digits:training_untuned",
-        "digits:fgsm",
-        "digits:relay",
-        "digits:hessian",
-    ),
-    *("resnet:extraction", "resnet:pgd", "bits:chi_square", "bits:hamming", "bits:fiedler"),
+    "digits:training",
+    "digits:training_untuned",
+    "digits:fgsm",
+    "digits:relay",
+    "digits:hessian",
+    "resnet:extraction",
+    "resnet:pgd",
+    "bits:chi_square",
+    "bits:hamming",
+    "bits:fiedler",
     "tracking:logging",
 )
 HEADER = (

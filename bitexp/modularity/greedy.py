@@ -1,6 +1,6 @@
 """Greedy removal of nodes for one class, under each relay measure.
 
-Both kernels take the distinct joint states of the nodes with their image counts. They return the
+Both removals take the distinct joint states of the nodes with their image counts. They return the
 nodes in order of removal, and the measure in bits after 0, 1, ... N removals. ``xlogx[n]`` is
 n log2(n) divided by the number of images.
 """
@@ -32,6 +32,34 @@ def _slot(table: np.ndarray, names: np.ndarray, name: np.int64) -> int:
 
 
 @compiled
+def _empty_table(count: int) -> np.ndarray:
+    """Sparse enough that most look-ups of an absent name end at their first slot."""
+    return np.full(2 ** int(np.log2(count) + 4), -1, np.int32)
+
+
+@compiled
+def distinct_states(
+    bits: np.ndarray, flips: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct rows of ``[image, node]`` bits, their names, and which each image has.
+
+    A state's name is the XOR of its set nodes' ``flips``.
+    """
+    table, names, distinct = _empty_table(len(bits)), np.empty(len(bits), np.int64), 0
+    first, state_of = np.empty_like(names), np.empty_like(names)
+    for image in range(len(bits)):
+        name = np.int64(0)
+        for node in range(len(flips)):
+            name ^= flips[node] if bits[image, node] else 0
+        slot = _slot(table, names, name)
+        if table[slot] < 0:
+            table[slot], names[distinct], first[distinct] = distinct, name, image
+            distinct += 1
+        state_of[image] = table[slot]
+    return bits[first[:distinct]], names[:distinct], state_of
+
+
+@compiled
 def remove_by_mutual_information(
     states: np.ndarray,
     names: np.ndarray,
@@ -43,21 +71,18 @@ def remove_by_mutual_information(
     """I(class indicator; remaining nodes).
 
     Removing a node merges only states that differ in that node alone, and loses information only if
-    one of the two holds the class. A state's name is the XOR of its set nodes' ``flips``, so its
-    neighbour is one table look-up.
+    one of the two holds the class. Their names differ by that node's flip, so a state's neighbour
+    is one table look-up.
     """
     count, nodes = states.shape
     names, totals, positives, rows = names.copy(), totals.copy(), positives.copy(), np.arange(count)
     order, values = np.empty(nodes, np.int64), np.zeros(nodes + 1)
-    remaining = np.ones(nodes, np.bool_)
+    remaining, likely = np.ones(nodes, np.bool_), np.empty(nodes, np.int64)
     values[0] = _entropy(positives.sum(), totals.sum(), xlogx)
     for s in range(count):
         values[0] -= _entropy(positives[s], totals[s], xlogx)
-    room = np.empty(2 ** int(np.log2(count) + 4), np.int32)
     for step in range(nodes):
-        table = room[: 2 ** int(np.log2(count) + 4)]
-        table[:] = -1
-        distinct = 0
+        table, distinct = _empty_table(count), 0
         for s in range(count):
             name = names[s] ^ (
                 flips[order[step - 1]] * states[rows[s], order[step - 1]] if step else 0
@@ -75,7 +100,13 @@ def remove_by_mutual_information(
         for s in range(count):
             if not positives[s]:
                 continue
+            # Most neighbours do not exist. Sifting those out without a branch is the faster way.
+            found = 0
             for node in candidates:
+                likely[found] = node
+                found += table[(names[s] ^ flips[node]) & (len(table) - 1)] >= 0
+            for index in range(found):
+                node = likely[index]
                 other = table[_slot(table, names, names[s] ^ flips[node])]
                 if other >= 0 and (other > s or not positives[other]):
                     left[node] -= (

@@ -8,7 +8,11 @@ import numpy as np
 from bitexp.borrow import as_array
 from bitexp.errors import InputError, NotApplicableError, unknown
 from bitexp.modularity.binarise import two_means
-from bitexp.modularity.greedy import remove_by_coinformation, remove_by_mutual_information
+from bitexp.modularity.greedy import (
+    distinct_states,
+    remove_by_coinformation,
+    remove_by_mutual_information,
+)
 from bitexp.threads import parallel_map
 
 MOST_NODES = 1024
@@ -52,13 +56,12 @@ def greedy_removal(
     bits = two_means(activations.astype(np.result_type(activations, np.float32), copy=False))
     # Random 63-bit names serve any number of nodes; two states share one with odds of 2^-63.
     flips: np.ndarray = np.random.default_rng(0).integers(2**63, size=[bits.shape[1]])
-    joint = np.bitwise_xor.reduce(bits.T * flips[:, None], axis=0)
-    names, first, state_of, totals = np.unique_all(joint)
-    states, counts = np.ascontiguousarray(bits[first]), np.arange(len(labels) + 1)
+    states, names, state_of = distinct_states(np.ascontiguousarray(bits), flips)
+    totals, counts = np.bincount(state_of), np.arange(len(labels) + 1)
     xlogx = counts * np.log2(np.maximum(counts, 1)) / len(labels)
 
     def mutual(c: int) -> tuple[np.ndarray, np.ndarray]:
-        positives = np.bincount(state_of[members == c], minlength=len(names))
+        positives = np.bincount(state_of.compress(members == c), minlength=len(names))
         return remove_by_mutual_information(states, names, flips, totals, positives, xlogx)
 
     def coinformation(c: int) -> tuple[np.ndarray, np.ndarray]:
