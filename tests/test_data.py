@@ -265,6 +265,12 @@ def test_label_lists_as_people_save_them(tmp_path, text):
     assert list(map(wnid_of, read_labels(tmp_path / "list", images).values())) == WNIDS[:2]
 
 
+def test_class_names_that_look_the_same_are_one_class(tmp_path):
+    (tmp_path / "list").write_text("a,caf\xe9 noir\nb,cafe\u0301\xa0noir\n", encoding="utf-8")
+    labels = read_labels(tmp_path / "list", [tmp_path / "a.JPEG", tmp_path / "b.JPEG"])
+    assert set(labels.values()) == {"caf\xe9 noir"}
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

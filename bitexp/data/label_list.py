@@ -58,8 +58,7 @@ def _in_order(path: Path, wnids: list[str], images: list[Path]) -> dict[Path, st
         raise InputError(
             f"{path} names no files; write lines of 'file class'. Without names it needs one wnid "
             f"for each of the {len(images):,} images (bare numbers could be indices or ILSVRC "
-            "ids), "
-            "and file names that sort the same as text and as numbers"
+            "ids), and file names that sort the same as text and as numbers"
         )
     return dict(zip(images, wnids, strict=True))
 
@@ -115,4 +114,6 @@ def _class_name(text: str) -> str:
     if WNID.match(text):
         # Kaggle's solution file follows the wnid with a bounding box.
         return text.split()[0]
-    return re.sub(r"^(\d+)\.0+$", r"\1", text)
+    # Names that look the same must not become two classes.
+    name = " ".join(unicodedata.normalize("NFC", text).split())
+    return re.sub(r"^(\d+)\.0+$", r"\1", name)
