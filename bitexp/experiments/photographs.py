@@ -74,8 +74,8 @@ class PhotographExperiment(Experiment):
         self.digests["model"] = digest([reader.model_digest for reader in self.readers.values()])
         self.notes.append(
             f"Model {redact(settings.model)}: short side to {framing.resize}, centre crop "
-            f"{framing.size}, "
-            f"mean {show(self.preprocessing['mean'])}, std {show(self.preprocessing['std'])}."
+            f"{framing.size}, mean {show(self.preprocessing['mean'])}, "
+            f"std {show(self.preprocessing['std'])}."
         )
 
     def load_sources(self, classes: Iterable[str]) -> None:

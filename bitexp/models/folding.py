@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from bitexp.borrow import probe
+from bitexp.models.allocator import keep_feature_maps_in_heap
 from bitexp.models.calls import Address, Trace, Watch, trace
 
 
@@ -18,9 +19,7 @@ def optimised(model: nn.Module, example: Tensor) -> nn.Module:
     """
     if not any(type(module) is nn.Conv2d for module in model.modules()):
         return model
-    # Once glibc has freed a block this large, it keeps the memory of smaller ones. Otherwise it
-    # returns each batch's feature maps to the system and faults them in again, which costs a tenth.
-    torch.empty(31 * 2**20, dtype=torch.uint8)
+    keep_feature_maps_in_heap()
     pairs, (signs, logits) = _foldable(model, trace(model, example)), _behaviour(model, example)
     try:
         with torch.inference_mode(False):

@@ -55,8 +55,8 @@ def report(sweep: Record) -> Report:
         summary.histories[f"{metric}_by_{layout.axis}"] = _history(layout, metric)
     counted = (
         f"{converged:g} of {len(networks)} networks converged; the others count only in the "
-        "control. "
-        "A claim is supported or contradicted when the 95% interval of its effect excludes zero."
+        "control. A claim is supported or contradicted when the 95% interval of its effect "
+        "excludes zero."
     )
     tests = _tests(layout, metrics, summary)
     result.sections = [
