@@ -29,6 +29,11 @@ def peak_of(sample: Callable[[], int], interval: float):
         watcher.join()
 
 
+def resident():
+    own = psutil.Process()
+    return sum(process.memory_info().rss for process in [own, *own.children()])
+
+
 @dataclass
 class Contender:
     """``units`` is how much work one call does, where contenders do different amounts."""
@@ -52,12 +57,12 @@ class Row:
 
 def measure(row: Row, repeats: int) -> list[str]:
     """A table line for each baseline. Contenders take turns, so that drift hits them alike."""
-    contenders, process = [row.ours, *row.baselines], psutil.Process()
+    contenders = [row.ours, *row.baselines]
     row.ours.run()
     answers, memory, times = [], [], [[] for _ in contenders]
     for contender in contenders:
-        start = process.memory_info().rss
-        with peak_of(lambda: process.memory_info().rss, 0.002) as peak:
+        start = resident()
+        with peak_of(resident, 0.002) as peak:
             answers.append(contender.run())
         memory.append((peak[0] - start) / 1e6)
     for answer in answers[1:]:

@@ -1,7 +1,10 @@
 """Extraction and attack on ResNet-50."""
 
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from functools import cache
+from multiprocessing import get_context
 
 import foolbox
 import numpy as np
@@ -51,23 +54,35 @@ def matmul_rate():
     return 2 * 2048**3 / best
 
 
-def extraction(options):
-    classifier, images = ModelSpec(DEFAULT_MODEL).load(), photographs(options.photos, 64)
-    model, plain = classifier.model, (images / 255).contiguous()
+@cache
+def workload(source):
+    classifier, images = ModelSpec(DEFAULT_MODEL).load(), photographs(source, 64)
     taps = [tap for tap in classifier.taps if tap.default]
     names = ["network.relu", *(f"network.{tap.name.removesuffix('.relu')}" for tap in taps[1:])]
+    return classifier, images, (images / 255).contiguous(), taps, names
 
-    def with_hooks(size):
-        layers = [[] for _ in names]
-        with ExitStack() as hooks, torch.inference_mode():
-            for name, layer in zip(names, layers, strict=True):
-                hook = model.get_submodule(name).register_forward_hook(
-                    lambda *call, to=layer: to.append(packed(call[2]))
-                )
-                hooks.enter_context(hook)
-            for batch in plain.split(size):
-                model(batch)
-        return [np.concatenate(layer) for layer in layers]
+
+def with_hooks(source, size):
+    """Extracts every image, and returns a few, so that sending the answer costs nothing."""
+    classifier, _, plain, _, names = workload(source)
+    layers = [[] for _ in names]
+    with ExitStack() as hooks, torch.inference_mode():
+        for name, layer in zip(names, layers, strict=True):
+            hook = classifier.model.get_submodule(name).register_forward_hook(
+                lambda *call, to=layer: to.append(packed(call[2]))
+            )
+            hooks.enter_context(hook)
+        for batch in plain.split(size):
+            classifier.model(batch)
+    return [np.concatenate(layer)[:8] for layer in layers]
+
+
+def extraction(options):
+    classifier, images, plain, taps, names = workload(options.photos)
+    model = classifier.model
+    # bitexp tunes the allocator of its whole process, which a user without it would not have.
+    stock = ProcessPoolExecutor(1, get_context("spawn"))
+    stock.submit(with_hooks, options.photos, 4).result()
 
     def with_torchlens():
         import torchlens
@@ -94,14 +109,19 @@ def extraction(options):
         return f" ({counter.get_total_flops() / seconds / rate:.0%} of {rate / 1e9:.0f} GFLOP/s)"
 
     def hooks(size):
-        return Contender(f"hooks, batch {size}", lambda: with_hooks(size), 64)
+        job = with_hooks, options.photos, size
+        return Contender(f"hooks, batch {size}", lambda: stock.submit(*job).result(), 64)
+
+    def tuned_hooks(size):
+        name = f"hooks, batch {size}, our allocator settings"
+        return Contender(name, lambda: with_hooks(options.photos, size), 64)
 
     # TorchLens goes last, because it leaves torch's functions wrapped.
     yield Row(
         "17 layers of an image, float32",
         2,
         ours("float32"),
-        [hooks(32), hooks(2), hooks(4), hooks(8)],
+        [hooks(32), hooks(2), hooks(4), hooks(8), tuned_hooks(32), tuned_hooks(8)],
         differ_by_at_most(1e-4),
         share_of_peak,
     )
@@ -115,6 +135,7 @@ def extraction(options):
         [Contender("TorchLens", with_torchlens, 16)],
         differ_by_at_most(1e-4),
     )
+    stock.shutdown()
 
 
 def pgd(options):
