@@ -3,6 +3,8 @@
 import doctest
 import re
 import shlex
+import subprocess
+import sys
 
 import mlflow
 import pytest
@@ -82,6 +84,14 @@ def test_commands_run(line, client, quick, small_model, photos, cnn, capsys):
     assert capsys.readouterr().out
 
 
+@pytest.mark.parametrize("choice", ["fiedler --repeats 1", "help --end-to-end"])
+def test_the_benchmarks_print_rows_of_the_speed_page(choice):
+    command = [sys.executable, "-m", "benchmarks", *choice.split()]
+    header, _, row = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
+    page = (ROOT / "docs/speed.md").read_text()
+    assert header in page and f"\n|{row.split('|')[1]}|" in page
+
+
 def test_the_recipe_and_the_docstring_examples_hold(tmp_path):
     (recipe,) = blocks(ROOT / "docs/experiments.md", "yaml")
     (tmp_path / "recipe.yaml").write_text(recipe)
@@ -97,7 +107,8 @@ def test_every_setting_is_documented_and_every_link_leads_somewhere():
     for settings in [AnalysisOptions, *(each.settings for each in EXPERIMENTS.values())]:
         assert [name for name in settings.model_fields if f"`{name}`" not in manual] == []
     for page in PAGES:
-        for target, anchor in re.findall(r"\]\(([^)#:]+)#?([^)]*)\)", page.read_text()):
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+        for target, anchor in re.findall(r"\]\(([^)#:]+)#?([^)]*)\)", prose):
             assert (page.parent / target).exists()
             if anchor:
                 titles = re.findall(r"^#+ (.*)", (page.parent / target).read_text().lower(), re.M)
