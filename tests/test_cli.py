@@ -56,7 +56,14 @@ def test_the_ui_refuses_a_port_in_use(client, capsys):
     assert "is in use" in capsys.readouterr().err
 
 
+def store_in_checkout():
+    """The demo may have made one."""
+    paths = [*ROOT.glob("mlflow.db*"), *ROOT.glob("mlruns"), *ROOT.glob("mlruns/**/*")]
+    return {path: path.stat().st_mtime_ns for path in paths}
+
+
 def test_mlflow_run_from_another_folder(client, quick, tmp_path):
+    before = store_in_checkout()
     shutil.copytree(quick["data"], "my digits")
     (tmp_path / "recipe.yaml").write_text("replicates: 3\nrates: 0.3")
     settings = quick | {"data": "my digits", "config": "recipe.yaml", "learning_rate": "1e-3"}
@@ -85,4 +92,4 @@ def test_mlflow_run_from_another_folder(client, quick, tmp_path):
         and sweep.data.tags["mlflow.project.entryPoint"] == "dropout"
     )
     assert sweep.data.metrics["networks"] == 6 and mlflow.get_experiment_by_name("mine-networks")
-    assert not (ROOT / "mlruns").exists() and not (ROOT / "mlflow.db").exists()
+    assert store_in_checkout() == before
