@@ -36,11 +36,15 @@ def resident():
 
 @dataclass
 class Contender:
-    """``units`` is how much work one call does, where contenders do different amounts."""
+    """``units`` is how much work one call does, where contenders do different amounts.
+
+    ``answer`` gives the result to check, for a baseline whose ``run`` does not return it.
+    """
 
     name: str
     run: Callable[[], object]
     units: int = 1
+    answer: Callable[[], object] | None = None
 
 
 @dataclass
@@ -65,8 +69,8 @@ def measure(row: Row, repeats: int) -> list[str]:
         with peak_of(resident, 0.002) as peak:
             answers.append(contender.run())
         memory.append((peak[0] - start) / 1e6)
-    for answer in answers[1:]:
-        row.agree(answers[0], answer)
+    for baseline, answer in zip(row.baselines, answers[1:], strict=True):
+        row.agree(answers[0], baseline.answer() if baseline.answer else answer)
     del answers
     for _ in range(repeats):
         for contender, own in zip(contenders, times, strict=True):

@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from multiprocessing import get_context
 
 import foolbox
@@ -63,7 +63,6 @@ def workload(source):
 
 
 def with_hooks(source, size):
-    """Extracts every image, and returns a few, so that sending the answer costs nothing."""
     classifier, _, plain, _, names = workload(source)
     layers = [[] for _ in names]
     with ExitStack() as hooks, torch.inference_mode():
@@ -74,7 +73,12 @@ def with_hooks(source, size):
             hooks.enter_context(hook)
         for batch in plain.split(size):
             classifier.model(batch)
-    return [np.concatenate(layer)[:8] for layer in layers]
+    return [np.concatenate(layer) for layer in layers]
+
+
+def with_hooks_unsent(source, size):
+    """For timing in another process, where sending the bits back would count as its work."""
+    with_hooks(source, size)
 
 
 def extraction(options):
@@ -82,7 +86,11 @@ def extraction(options):
     model = classifier.model
     # bitexp tunes the allocator of its whole process, which a user without it would not have.
     stock = ProcessPoolExecutor(1, get_context("spawn"))
-    stock.submit(with_hooks, options.photos, 4).result()
+
+    def in_stock(function, size):
+        return stock.submit(function, options.photos, size).result()
+
+    in_stock(with_hooks_unsent, 4)
 
     def with_torchlens():
         import torchlens
@@ -109,8 +117,8 @@ def extraction(options):
         return f" ({counter.get_total_flops() / seconds / rate:.0%} of {rate / 1e9:.0f} GFLOP/s)"
 
     def hooks(size):
-        job = with_hooks, options.photos, size
-        return Contender(f"hooks, batch {size}", lambda: stock.submit(*job).result(), 64)
+        run, answer = (partial(in_stock, each, size) for each in (with_hooks_unsent, with_hooks))
+        return Contender(f"hooks, batch {size}", run, 64, answer)
 
     def tuned_hooks(size):
         name = f"hooks, batch {size}, our allocator settings"
