@@ -265,6 +265,17 @@ def test_label_lists_as_people_save_them(tmp_path, text):
     assert list(map(wnid_of, read_labels(tmp_path / "list", images).values())) == WNIDS[:2]
 
 
+def test_a_label_list_matches_train_folders_of_the_same_name(tmp_path, store):
+    name = "cafe\u0301  noir"
+    for shade, file in enumerate([f"train/{name}/a.png", "val/b.png"]):
+        (tmp_path / "set" / file).parent.mkdir(parents=True)
+        Image.new("L", (8, 8), shade).save(tmp_path / "set" / file)
+    (tmp_path / "list").write_text(f"b.png,{name}", encoding="utf-8")
+    folder = ImageFolder(tmp_path / "set", tmp_path / "list")
+    sources = folder.sources(folder.classes, store, seed=0)
+    assert {(source.label, source.is_test) for source in sources} == {(name, False), (name, True)}
+
+
 def test_class_names_that_look_the_same_are_one_class(tmp_path):
     (tmp_path / "list").write_text("a,caf\xe9 noir\nb,cafe\u0301\xa0noir\n", encoding="utf-8")
     labels = read_labels(tmp_path / "list", [tmp_path / "a.JPEG", tmp_path / "b.JPEG"])

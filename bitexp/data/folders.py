@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from bitexp.data.imagenet import wnid_of
+from bitexp.data.imagenet import tidy_name, wnid_of
 from bitexp.data.label_list import read_labels
 from bitexp.data.pictures import Picture, check_pictures, is_image
 from bitexp.data.splits import hold_out
@@ -104,12 +104,12 @@ class ImageFolder:
         return dict(classes)
 
     def _match_test_classes(self, folder: Path) -> None:
-        """The two sides may name one ImageNet class differently, as by wnid and by index."""
+        """The two sides may name one class differently, as by wnid and by index."""
         train, test = self._sides
         if not train.keys() >= test.keys():
-            names = {wnid_of(name): name for name in train.keys() - test.keys() if wnid_of(name)}
+            names = {wnid_of(name) or tidy_name(name): name for name in train.keys() - test.keys()}
             for name in sorted(test.keys() - train.keys()):
-                test[names.pop(wnid_of(name), name)] = test.pop(name)
+                test[names.pop(wnid_of(name) or tidy_name(name), name)] = test.pop(name)
         if not train.keys() & test.keys():
             raise InputError(
                 f"{folder} shares no class with train; if it is flat, give its label list with "

@@ -43,8 +43,13 @@ def synsets() -> dict[str, list[str]]:
     }
 
 
+def tidy_name(text: str) -> str:
+    """One spelling for names that look the same."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
 def _plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).casefold().replace("_", " ").split())
+    return tidy_name(text.replace("_", " ")).casefold()
 
 
 @cache

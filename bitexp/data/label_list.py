@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 from pathlib import Path
 
-from bitexp.data.imagenet import WNID
+from bitexp.data.imagenet import WNID, tidy_name
 from bitexp.data.pictures import is_image
 from bitexp.errors import InputError, listing
 
@@ -114,6 +114,4 @@ def _class_name(text: str) -> str:
     if WNID.match(text):
         # Kaggle's solution file follows the wnid with a bounding box.
         return text.split()[0]
-    # Names that look the same must not become two classes.
-    name = " ".join(unicodedata.normalize("NFC", text).split())
-    return re.sub(r"^(\d+)\.0+$", r"\1", name)
+    return re.sub(r"^(\d+)\.0+$", r"\1", tidy_name(text))
