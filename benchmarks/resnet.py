@@ -15,7 +15,8 @@ from benchmarks.measuring import Contender, Row
 from bitexp.attacks.linf import PGD
 from bitexp.borrow import batches
 from bitexp.data.folders import files_under
-from bitexp.data.pictures import Framing, check_pictures, is_image, load_batch
+from bitexp.data.framing import Framing
+from bitexp.data.pictures import check_pictures, is_image, load_batch
 from bitexp.data.sources import IMAGE_SETS, locate
 from bitexp.models.classifier import ModelSpec
 from bitexp.models.extraction import extract

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 
+from bitexp.data.framing import Framing
 from bitexp.errors import InputError
 from bitexp.store import Store, digest_bytes, make_key
 from bitexp.threads import parallel_map
@@ -21,37 +22,6 @@ _SUFFIXES = {
     *(".ppm", ".pgm", ".heic", ".heif", ".avif", ".jxl", ".jp2"),
 }
 _MOST_PIXELS, _MOST_BYTES, _LONGEST_ASPECT = 120_000_000, 2**30, 100
-
-
-@dataclass(frozen=True)
-class Framing:
-    """Short side to ``resize``, then a centre crop. An image of the final size is used as it is."""
-
-    size: int
-    resize: int
-    interpolation: str = "bilinear"
-    channels: int = 3
-    crop_rounds_down: bool = False
-
-    def as_damagenet(self) -> "Framing":
-        """How DAmageNet framed its originals. Any other filter or offset looks like an attack."""
-        return Framing(self.size, self.size, "nearest", self.channels, crop_rounds_down=True)
-
-    def apply(self, image: Image.Image) -> np.ndarray:
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):
-            # Pillow would clip 16-bit values instead of scaling them.
-            image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-        elif image.mode == "P":
-            image = image.convert("RGBA")
-        image = image.convert("L" if self.channels == 1 else "RGB")
-        if image.size != (self.size, self.size):
-            width, height = (int(self.resize * side / min(image.size)) for side in image.size)
-            whole = int if self.crop_rounds_down else round
-            left, top = whole((width - self.size) / 2), whole((height - self.size) / 2)
-            image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
-            image = image.crop((left, top, left + self.size, top + self.size))
-        return np.atleast_3d(np.asarray(image))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ import numpy as np
 from bitexp.analysis.views import View
 from bitexp.attacks.base import Attack
 from bitexp.bits.packed import Bits, row_bytes
-from bitexp.data.pictures import Framing, Picture
+from bitexp.data.framing import Framing
+from bitexp.data.pictures import Picture
 from bitexp.models.classifier import ModelSpec
 from bitexp.models.taps import Tap
 from bitexp.store import Store, make_key

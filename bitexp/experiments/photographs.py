@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bitexp.data.folders import ImageFolder, Source, for_validation
-from bitexp.data.pictures import Framing, Picture
+from bitexp.data.framing import Framing
+from bitexp.data.pictures import Picture
 from bitexp.data.sources import IMAGE_SETS, locate
 from bitexp.errors import InputError, redact
 from bitexp.experiments.base import Axis, Experiment, Progress, Stage

@@ -11,7 +11,8 @@ import pandas as pd
 from bitexp.bits.detector import BitDetector
 from bitexp.borrow import choose_device
 from bitexp.data.folders import files_under
-from bitexp.data.pictures import Framing, check_pictures, is_image, load_batch
+from bitexp.data.framing import Framing
+from bitexp.data.pictures import check_pictures, is_image, load_batch
 from bitexp.errors import InputError, redact
 from bitexp.experiments.features import Reader
 from bitexp.models.classifier import ModelSpec
