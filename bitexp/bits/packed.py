@@ -1,7 +1,7 @@
 """Bit vectors, packed eight to a byte."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,14 @@ import torch
 from numba import njit
 from torch import Tensor
 
-from bitexp.borrow import as_array
+from bitexp.arrays import as_array
+from bitexp.bits.layout import Layout
 from bitexp.errors import InputError
 from bitexp.threads import parallel_map, spans
 
 
 def row_bytes(size: int) -> int:
+    """The bytes that hold ``size`` bits in whole 64-bit words."""
     return (size + 63) // 64 * 8
 
 
@@ -23,14 +25,21 @@ class Bits:
     """One vector of ``size`` bits for each image.
 
     Bit j is bit j % 8 of byte j // 8, and rows are padded with zeros to whole 64-bit words.
-    A layer's bits count in (channel, row, column) order.
+    A layer's bits count as its tensor flattens, and its ``layout`` says where each one lies.
+    ``np.asarray(bits)`` is the ``[image, bit]`` matrix of booleans.
+
+    >>> bits = Bits.from_array([[1, 0, 1], [0, 0, 1]])
+    >>> bits.shape, np.asarray(bits.take([2, 0])).tolist()
+    ((2, 3), [[True, True], [True, False]])
     """
 
     packed: np.ndarray
     size: int
+    layout: Layout | None = None
 
     @classmethod
     def zeros(cls, rows: int, size: int) -> "Bits":
+        """Vectors in which no bit is set."""
         return cls(np.zeros((rows, row_bytes(size)), np.uint8), size)
 
     @classmethod
@@ -61,14 +70,22 @@ class Bits:
 
     @classmethod
     def concatenate(cls, parts: Sequence["Bits"]) -> "Bits":
-        return cls(np.concatenate([part.packed for part in parts]), parts[0].size)
+        """The images of all the parts, in order."""
+        return replace(parts[0], packed=np.concatenate([part.packed for part in parts]))
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The numbers of images and of bits."""
         return len(self), self.size
 
     @property
+    def layer_shape(self) -> tuple[int, ...]:
+        """The shape of one image's values in the layer, such as (channels, rows, columns)."""
+        return self.layout.shape if self.layout else (self.size,)
+
+    @property
     def words(self) -> np.ndarray:
+        """The rows as 64-bit words."""
         return np.ascontiguousarray(self.packed).view(np.uint64)
 
     def __len__(self) -> int:
@@ -79,22 +96,41 @@ class Bits:
         rows = rows[0] if isinstance(rows, tuple) and rows[1:] == (Ellipsis,) else rows
         if isinstance(rows, tuple):
             raise InputError("Bits are indexed by image alone; use take(columns) for bits")
-        return Bits(np.atleast_2d(self.packed[rows]), self.size)
+        return replace(self, packed=np.atleast_2d(self.packed[rows]))
 
     def __repr__(self) -> str:
         return f"Bits({len(self)} images x {self.size} bits)"
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("packed bits cannot be seen as an array without a copy")
+        return self.to_array().astype(dtype or bool, copy=False)
+
     def to_array(self) -> np.ndarray:
+        """The ``[image, bit]`` matrix of booleans, which takes eight times the memory."""
         return np.unpackbits(self.packed, axis=1, count=self.size, bitorder="little").view(bool)
 
-    def take(self, columns: Any) -> "Bits":
-        """The given bits of every image, in the given order."""
+    def locate(self, columns: Any) -> np.ndarray:
+        """A row of (channel, row, column) for each bit index, such as ``select_bits`` gives.
+
+        A token that has no place in the image, such as a class token, is at row and column -1.
+        """
+        if self.layout is None:
+            raise InputError("only a whole layer's bits, as from extract_bits, know their places")
+        return self.layout.locate(self._checked(columns))
+
+    def _checked(self, columns: Any) -> np.ndarray:
         wanted = as_array(columns)
         if wanted.ndim != 1 or wanted.dtype.kind not in "iu" or not len(wanted):
             raise InputError("columns must be a non-empty list of bit indices")
         if wanted.min() < 0 or wanted.max() >= self.size:
             raise InputError(f"bit indices must lie between 0 and {self.size - 1}")
-        taken, wanted = Bits.zeros(len(self), len(wanted)), wanted.astype(np.int64)
+        return wanted.astype(np.int64)
+
+    def take(self, columns: Any) -> "Bits":
+        """The given bits of every image, in the given order."""
+        wanted = self._checked(columns)
+        taken = Bits.zeros(len(self), len(wanted))
         parallel_map(
             lambda s: _take(self.packed[s], wanted, taken.packed[s]), spans(len(self), 1024)
         )
@@ -102,6 +138,7 @@ class Bits:
 
 
 def as_bits(values: Any) -> Bits:
+    """``Bits``, from those or from a matrix of zeros and ones."""
     return values if isinstance(values, Bits) else Bits.from_array(values)
 
 

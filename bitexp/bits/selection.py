@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit
 
 from bitexp.bits.packed import as_bits
-from bitexp.borrow import as_array
+from bitexp.arrays import as_array
 from bitexp.errors import InputError
 from bitexp.threads import parallel_map, spans
 

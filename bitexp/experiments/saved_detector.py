@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from bitexp.bits.detector import BitDetector
-from bitexp.borrow import choose_device
+from bitexp.devices import choose_device
 from bitexp.data.folders import files_under
 from bitexp.data.framing import Framing
 from bitexp.data.pictures import check_pictures, is_image, load_batch

@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 
 from bitexp.analysis.network import Scoring, Side, score_network
-from bitexp.borrow import choose_device
+from bitexp.devices import choose_device
 from bitexp.data.digits import DigitSource
 from bitexp.errors import InputError
 from bitexp.experiments.base import Progress

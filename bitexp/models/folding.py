@@ -1,73 +1,117 @@
-"""A faster copy of a convolutional model: batch norm folded, memory channels-last."""
+"""Faster ways to run the same network: folded batch norms, channels-last memory, oneDNN."""
 
-import copy
+import math
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
+from torch.overrides import TorchFunctionMode
 
-from bitexp.borrow import probe
-from bitexp.models.allocator import keep_feature_maps_in_heap
-from bitexp.models.calls import Address, Trace, Watch, trace
+from bitexp.models.calls import Address, Watch
+from bitexp.models.layers import GATES
+from bitexp.models.probing import Probe
+from bitexp.models.tracing import Call
+from bitexp.models.wrappers import copy_of, main_output
+
+# Below this many weights, a convolution's set-up costs more than it saves.
+_LARGE_LINEAR = 2**14
 
 
-def optimised(model: nn.Module, example: Tensor) -> nn.Module:
-    """A copy that, checked on the example, has the same bits and logits.
+def folded(network: nn.Module, probe: Probe) -> nn.Module:
+    """A copy that, checked on the probe's images, has the same bits and outputs.
 
-    If there is no such copy, the model itself is returned. It is never changed.
+    If there is no such copy, the network itself is returned. It is never changed.
     """
-    if not any(type(module) is nn.Conv2d for module in model.modules()):
-        return model
-    keep_feature_maps_in_heap()
-    pairs, (signs, logits) = _foldable(model, trace(model, example)), _behaviour(model, example)
+    pairs = _foldable(network, probe.calls)
+    convolutions = sum(type(module) is nn.Conv2d for module in network.modules())
+    if probe.result is None or (convolutions < 2 and not pairs):
+        return network
     try:
-        with torch.inference_mode(False):
-            folded = _folded(model, pairs)
-        new_signs, new_logits = _behaviour(folded, example)
+        candidate = _fold(network, pairs)
+        signs, outputs = _behaviour(network, probe.inputs)
+        new_signs, new_outputs = _behaviour(candidate, probe.inputs)
         flips = [(old != new).float().mean() for old, new in zip(signs, new_signs, strict=True)]
-        alike = (new_logits - logits).abs().max() <= 1e-4 * logits.abs().max()
+        alike = (new_outputs - outputs).abs().max() <= 1e-4 * outputs.abs().max()
     except Exception:
         # Users' models fail to copy or fold in many ways: pruning, weight norm, .view().
-        return model
-    return folded if alike and all(share < 1e-3 for share in flips) else model
+        return network
+    return candidate if alike and all(share < 1e-3 for share in flips) else network
 
 
-def _behaviour(model: nn.Module, example: Tensor) -> tuple[list[Tensor], Any]:
-    signs = []
+class _Signs(Watch):
+    def __init__(self) -> None:
+        super().__init__()
+        self.signs: list[Tensor] = []
 
-    def observe(address: Address, *call: Any) -> None:
-        if address[0] == "relu":
-            signs.append(call[-1] > 0)
-
-    with Watch(observe):
-        return signs, probe(model, example[:2])
-
-
-def _folded(model: nn.Module, pairs: list[tuple[str, str]]) -> nn.Module:
-    folded = copy.deepcopy(model).eval().requires_grad_(False)
-    for convolution, norm in pairs:
-        layers: Any = folded.get_submodule(convolution), folded.get_submodule(norm)
-        folded.set_submodule(convolution, fuse_conv_bn_eval(*layers))
-        folded.set_submodule(norm, nn.Identity())
-    for module in folded.modules():
-        if type(module) is nn.Conv2d:
-            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
-    return folded
+    def call(self, address: Address, function: Callable, args: tuple, kwargs: dict) -> Any:
+        if address[0] in GATES:
+            self.signs.append(args[0] > 0)
+        return function(*args, **kwargs)
 
 
-def _foldable(model: nn.Module, traced: Trace) -> list[tuple[str, str]]:
-    """Batch norms that take a convolution's output, where each of the two is called once."""
-    called = [c.module for c in traced.calls if c.operation in ("conv2d", "batch_norm")]
-    kinds = {path: type(module) for path, module in model.named_modules()}
-    readers = [id(call.source) for call in traced.calls]
-    return [
-        (call.source.module, call.module)
-        for call in traced.calls
-        if call.operation == "batch_norm"
-        and call.source
-        and (kinds.get(call.source.module), kinds.get(call.module)) == (nn.Conv2d, nn.BatchNorm2d)
-        and called.count(call.source.module) == called.count(call.module) == 1
-        and readers.count(id(call.source)) == 1
-        and model.get_submodule(call.module).running_mean is not None
+def _behaviour(network: nn.Module, inputs: Tensor) -> tuple[list[Tensor], Any]:
+    with torch.no_grad(), _Signs() as watch:
+        return watch.signs, main_output(network(inputs.clone()))[0]
+
+
+def _fold(network: nn.Module, pairs: list[tuple[str, str]]) -> nn.Module:
+    candidate = copy_of(network)
+    with torch.inference_mode(False):
+        for convolution, norm in pairs:
+            layers: Any = candidate.get_submodule(convolution), candidate.get_submodule(norm)
+            candidate.set_submodule(convolution, fuse_conv_bn_eval(*layers))
+            candidate.set_submodule(norm, nn.Identity().eval())
+        for module in candidate.modules():
+            if type(module) is nn.Conv2d:
+                module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+    return candidate
+
+
+def _foldable(network: nn.Module, calls: list[Call]) -> list[tuple[str, str]]:
+    """Batch norms that alone read a convolution's output, where each of the two is called once."""
+    modules = dict(network.named_modules())
+    uses = Counter(c.place.path for c in calls if c.operation in ("conv2d", "batch_norm"))
+    readers = Counter(source for call in calls for source in call.inputs)
+    pairs = [
+        (call.source.place.path, call.place.path)
+        for call in calls
+        if call.operation == "batch_norm" and call.source and readers[call.source] == 1
     ]
+    return [
+        (convolution, norm)
+        for convolution, norm in pairs
+        if type(modules.get(convolution)) is nn.Conv2d
+        and type(modules.get(norm)) is nn.BatchNorm2d
+        and uses[convolution] == uses[norm] == 1
+        and modules[norm].running_mean is not None
+    ]
+
+
+def has_token_layers(calls: list[Call]) -> bool:
+    """Whether linear layers run on many tokens an image, as in a transformer or ConvNeXt."""
+    return any(call.operation == "linear" and math.prod(call.shape[:-1]) > 32 for call in calls)
+
+
+class LinearAsConvolution(TorchFunctionMode):
+    """Runs linear layers on tokens as 1 x 1 convolutions.
+
+    torch gives convolutions to oneDNN and matrix products to MKL, which on AMD's CPUs is less than
+    half as fast.
+    """
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if function is not functional.linear or kwargs:
+            return function(*args, **kwargs or {})
+        values, weight, *bias = args
+        if values.ndim < 3 or weight.ndim != 2 or weight.numel() < _LARGE_LINEAR:
+            return function(*args)
+        # A column of pixels in channels-last memory is the matrix of tokens, so nothing is copied.
+        column = values.reshape(1, -1, 1, values.shape[-1]).permute(0, 3, 1, 2)
+        result = functional.conv2d(column, weight[:, :, None, None], *bias)
+        return result.permute(0, 2, 3, 1).reshape(*values.shape[:-1], -1).contiguous()

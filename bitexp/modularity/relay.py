@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bitexp.borrow import as_array
+from bitexp.arrays import as_array
 from bitexp.errors import InputError, NotApplicableError, unknown
 from bitexp.modularity.binarise import two_means
 from bitexp.modularity.greedy import (

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bitexp.borrow import as_array
+from bitexp.arrays import as_array
 from bitexp.errors import InputError, NotApplicableError, unknown
 
 

@@ -13,7 +13,7 @@ import optuna
 from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
-from bitexp.borrow import choose_device
+from bitexp.devices import choose_device
 from bitexp.errors import SweepError, listing, one_line, unknown
 from bitexp.experiments.base import Experiment, Stage
 from bitexp.records import Point, Record

@@ -1,0 +1,321 @@
+"""The model under study. Nothing else in bitexp calls a user's model."""
+
+import copy
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bitexp.data.scaling import Scaling, unit_range
+from bitexp.errors import InputError, NotApplicableError, ShapeError
+from bitexp.models import identity, wrappers
+from bitexp.models.allocator import ROOM_FOR_FEATURE_MAPS
+from bitexp.models.calls import StopForward
+from bitexp.models.folding import LinearAsConvolution, folded, has_token_layers
+from bitexp.models.head import Head, find_head
+from bitexp.models.host import plain_arithmetic
+from bitexp.models.layer_names import choose_site, choose_taps, deepest
+from bitexp.models.layers import GATES, Site, Tap, find_latent, find_taps
+from bitexp.models.probing import Probe, probe
+from bitexp.models.readings import Reader, Reading
+from bitexp.store import digest
+
+# Batches that stay in a CPU's cache, or that keep a GPU busy.
+_CPU_BATCH_VALUES = 4 * 3 * 224 * 224
+_GPU_BATCH_VALUES = 16 * _CPU_BATCH_VALUES
+
+
+def _as_given(images: Tensor) -> Tensor:
+    return images
+
+
+def _channels_first(images: Tensor) -> Tensor:
+    return images.permute(0, 3, 1, 2)
+
+
+def _with_a_channel(images: Tensor) -> Tensor:
+    return images[:, None]
+
+
+def _flattened(images: Tensor) -> Tensor:
+    return images.flatten(1)
+
+
+class Subject:
+    """A model that takes pixels, and gives logits, gradients, bits and units.
+
+    It alone knows the model's wrappers, scaling, device, batch size, mode, layers and identity.
+    It copies what goes in, checks what comes out, and restores what it touched. The constructor
+    runs the model on an ``example`` of a few images, and refuses one that cannot be analysed.
+
+    With ``fold``, a faster copy of a convolutional network does the work. Making it costs a few
+    forward passes, which a handful of images cannot repay.
+    """
+
+    def __init__(
+        self, model: Any, example: Tensor, scaling: Scaling | None = None, *, fold: bool = True
+    ) -> None:
+        self._network, self.scaling = wrappers.unwrapped(model), scaling or Scaling()
+        if any(tensor.is_inference() for tensor in self._network.parameters()):
+            self._network = wrappers.copy_of(self._network)
+        self.device, self._dtype = wrappers.placement(self._network)
+        self._fixed_batch = wrappers.fixed_batch_size(self._network)
+        self._use, self._image_values = threading.local(), math.prod(example.shape[1:])
+        self._has_feature_maps = example.ndim == 4 and self._image_values >= 3 * 64 * 64
+        self._example = example[:3].clone()
+        with self.in_use():
+            self._probe = self._probed()
+            self._fast = folded(self._network, self._probe) if fold else self._network
+        self._has_token_layers = has_token_layers(self._probe.calls)
+
+    def _probed(self) -> Probe:
+        """Tries the images as they are, and then the other arrangements of their axes."""
+        example, errors = self._example, []
+        arrangements = [_as_given]
+        if example.ndim == 4 and example.shape[3] <= 4:
+            arrangements.append(_channels_first)
+        if example.ndim == 3:
+            arrangements.append(_with_a_channel)
+        if example.ndim > 2 and self.takes_rows(self._network, self._image_values):
+            arrangements.append(_flattened)
+        for self._arrange in arrangements:
+            try:
+                return probe(self._network, self._inputs(example))
+            except ShapeError as error:
+                errors.append(error)
+        hint = "; for flattened images, set input_shape" if example.ndim == 2 else ""
+        if "Guard failed" in str(errors[0]):
+            hint += "; a pt2 model needs a contiguous input_example of two or more rows"
+        raise ShapeError(f"{errors[0]}{hint}") from errors[0].__cause__
+
+    @staticmethod
+    def takes_rows(network: nn.Module, values: int) -> bool:
+        """Whether the network starts with a linear layer over whole images."""
+        first = next(network.parameters(), None)
+        return first is not None and first.shape[1:] == (values,)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Sets the model's mode and the host's arithmetic, and restores them afterwards.
+
+        Every method does this for itself. A loop that holds it open saves doing so each time.
+        """
+        if getattr(self._use, "is_open", False):
+            yield
+            return
+        with ExitStack() as contexts:
+            contexts.enter_context(plain_arithmetic(self.device))
+            contexts.enter_context(wrappers.evaluation_mode(self._network))
+            contexts.callback(torch.set_rng_state, torch.get_rng_state())
+            if self._has_feature_maps:
+                contexts.enter_context(ROOM_FOR_FEATURE_MAPS)
+            self._use.is_open = True
+            contexts.callback(setattr, self._use, "is_open", False)
+            yield
+
+    def placed(self, device: str, precision: str = "float32") -> "Subject":
+        """The same model on a device, and in bfloat16 if asked. The original stays where it is."""
+        dtype = torch.bfloat16 if precision == "bfloat16" else self._dtype
+        if (torch.empty(0, device=device).device, dtype) == (self.device, self._dtype):
+            return self
+        moved = copy.copy(self)
+        with self.in_use():
+            moved._fast = wrappers.copy_of(self._fast).to(device, dtype)
+            is_folded = self._fast is not self._network
+            moved._network = (
+                wrappers.copy_of(self._network).to(device, dtype) if is_folded else moved._fast
+            )
+        moved.device, moved._dtype = wrappers.placement(moved._fast)
+        moved._use = threading.local()
+        return moved
+
+    @property
+    def batch_size(self) -> int:
+        """How many images to pass at once."""
+        values = _CPU_BATCH_VALUES if self.device.type == "cpu" else _GPU_BATCH_VALUES
+        # Flat rows grow into no feature maps, so more of them fit.
+        values *= 4 if self._probe.inputs.ndim == 2 else 1
+        return self._fixed_batch or max(2, values // self._image_values)
+
+    @cached_property
+    def weights_digest(self) -> str:
+        """Tells two sets of weights apart."""
+        return identity.weights_digest(self._network)
+
+    @cached_property
+    def digest(self) -> str:
+        """Tells apart models that differ in their weights, their behaviour or their scaling."""
+        behaviour = identity.behaviour_digest(self._network, self._probe.calls)
+        return digest(self.weights_digest, behaviour, self.scaling.mean, self.scaling.std)
+
+    @cached_property
+    def taps(self) -> list[Tap]:
+        """Every gate that bits can be read from."""
+        return find_taps(self._probe)
+
+    def choose_taps(self, wanted: Iterable[object]) -> list[Tap]:
+        """Taps by position, range, name, enclosing module, ``last`` or ``all``."""
+        return choose_taps(self.taps, wanted)
+
+    def deepest(self, taps: list[Tap]) -> Tap:
+        """The last of some taps on the way to the output."""
+        return deepest(taps, self._probe)
+
+    def choose_site(self, name: str) -> Site:
+        """The output of a named module or gate."""
+        return choose_site(name, self.taps, self._probe)
+
+    @cached_property
+    def latent(self) -> Site | None:
+        """Where the embedding is read, if there is one."""
+        return find_latent(self._probe, has_head=not self.is_backbone)
+
+    @cached_property
+    def is_backbone(self) -> bool:
+        """Whether the model gives an embedding where a classifier gives logits."""
+        output, result = self._probe.output, self._probe.result
+        ends_in_weights = bool(output and output.operation in ("linear", "log_softmax"))
+        return (
+            self._probe.is_embedding
+            or (wrappers.head_was_removed(self._network) and not ends_in_weights)
+            or (result is not None and sum(side > 1 for side in result.shape[1:]) > 1)
+        )
+
+    @cached_property
+    def classes(self) -> int:
+        """The number of logits. A model that gives none is refused."""
+        output, result = self._probe.output, self._probe.result
+        if self.is_backbone:
+            raise NotApplicableError("the model is a backbone with no head, so it gives no logits")
+        if result is None or not result.is_floating_point():
+            raise InputError(
+                "the model must return logits of shape (images, classes): as one tensor, or under "
+                "the name 'logits'"
+            )
+        rows = result.reshape(len(self._probe.inputs), -1).float()
+        squashed = bool(output and output.operation in ("sigmoid", "tanh"))
+        sum_to_one = rows.min() >= 0 and (rows.sum(dim=1) - 1).abs().max() < 1e-3
+        if squashed if rows.shape[1] == 1 else sum_to_one and not squashed:
+            last = "sigmoid" if squashed else "softmax"
+            raise InputError(
+                f"the model returns probabilities; remove its {last}, so that it returns logits"
+            )
+        return max(rows.shape[1], 2)
+
+    @cached_property
+    def head(self) -> Head:
+        """The final fully connected stack."""
+        self.require_logits()
+        head = find_head(self._probe)
+        reading = self.read(self._example[:2], [head.start], logits=True)
+        head.check(reading.units[head.start], reading.logits)  # type: ignore[arg-type]
+        return head
+
+    def require_logits(self) -> None:
+        """Refuses a model that gives no logits."""
+        _ = self.classes
+
+    def require_gradients(self) -> None:
+        """Refuses a model that cannot be attacked."""
+        self.gradient(unit_range(self._example[:2]), None, lambda logits, _: logits[:, 0])
+
+    def _inputs(self, pixels: Tensor, *, scratch: bool = False) -> Tensor:
+        """What the network takes, in memory that it may overwrite."""
+        if pixels.is_floating_point():
+            values = pixels.to(self.device, torch.promote_types(self._dtype, torch.float32))
+        else:
+            values = pixels.to(self.device)
+        values = self._arrange(self.scaling.to_inputs(values))
+        # Channels-last input would break a network that calls .view(); a folded one converts it.
+        inputs = values.to(self._dtype).contiguous()
+        is_callers = inputs.data_ptr() == pixels.data_ptr() and not scratch
+        return inputs.clone() if is_callers else inputs
+
+    def _padded(self, inputs: Tensor) -> Tensor:
+        """One image goes twice, since ``.squeeze()`` and exports fail on a batch of one."""
+        missing = (self._fixed_batch or 2) - len(inputs)
+        return torch.cat([inputs, inputs[[0] * missing]]) if missing > 0 else inputs
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with self.in_use(), ExitStack() as contexts:
+            if self._has_token_layers and (self.device.type, self._dtype) == ("cpu", torch.float32):
+                contexts.enter_context(LinearAsConvolution())
+            yield
+
+    def _as_logits(self, outputs: Any, inputs: Tensor, images: int) -> Tensor:
+        self.require_logits()
+        result: Any = wrappers.main_output(outputs)[0]
+        logits = result.reshape(len(inputs), -1)[:images]
+        if not logits.detach().sum(dtype=torch.float32).isfinite():
+            raise InputError("the model's outputs hold NaN or infinity")
+        # One logit is the second class's lead over the first.
+        return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
+
+    def logits(self, pixels: Tensor, *, scratch: bool = False) -> Tensor:
+        """``[image, class]``. With ``scratch``, the pixels need no copy and may be overwritten."""
+        with self._running(), torch.no_grad():
+            inputs = self._padded(self._inputs(pixels, scratch=scratch))
+            return self._as_logits(self._fast(inputs), inputs, len(pixels))
+
+    def gradient(
+        self, pixels: Tensor, labels: Tensor | None, loss: Callable[[Tensor, Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Each image's gradient of its own loss, and the logits. No parameter gets a gradient.
+
+        Without ``labels``, the loss is taken at the model's own predictions.
+        """
+        with self._running(), torch.inference_mode(False), torch.enable_grad():
+            leaf = (pixels.clone() if pixels.is_inference() else pixels.detach()).requires_grad_()
+            inputs = self._padded(self._inputs(leaf))
+            logits = self._as_logits(self._fast(inputs), inputs, len(pixels))
+            targets = logits.argmax(dim=1) if labels is None else labels.to(self.device, copy=True)
+            gradient = None
+            if logits.requires_grad:
+                total = loss(logits.to(torch.promote_types(logits.dtype, torch.float32)), targets)
+                (gradient,) = _backward(total.sum(), leaf)
+        if gradient is None:
+            raise NotApplicableError(
+                "the model's outputs have no gradient by the image; is part of its forward under "
+                "no_grad, or detached?"
+            )
+        if gradient.sum().isnan():
+            raise InputError(
+                "the model's gradient by the image holds NaN, as a square root's does at zero, so "
+                "an attack would leave those pixels alone"
+            )
+        return gradient, logits.detach()
+
+    def read(
+        self, pixels: Tensor, wanted: Sequence[Tap | Site], *, logits: bool = False
+    ) -> Reading:
+        """The bits of taps and the units of sites, from one pass that stops once it has them."""
+        # Folding changes or removes what convolutions and batch norms give.
+        outputs = [each for each in wanted if isinstance(each, Site) and not each.is_input]
+        is_exact = all(site.address[0] in GATES or site == self.latent for site in outputs)
+        keeps_its_call = not any(site.address[0] == "batch_norm" for site in outputs)
+        network = self._fast if is_exact and keeps_its_call else self._network
+        with self._running(), torch.no_grad():
+            inputs, result = self._padded(self._inputs(pixels)), None
+            reader = Reader(wanted, len(pixels), len(inputs), stop=not logits)
+            with suppress(StopForward), reader:
+                result = network(inputs)
+            reading = reader.finish()
+            if logits:
+                reading.logits = self._as_logits(result, inputs, len(pixels))
+        return reading
+
+
+def _backward(loss: Tensor, pixels: Tensor) -> tuple[Tensor | None, ...]:
+    try:
+        return torch.autograd.grad(loss, pixels, allow_unused=True)
+    except (RuntimeError, NotImplementedError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        reason = " ".join(str(error).split())[:200]
+        raise NotApplicableError(f"the model has no gradient by the image: {reason}") from error
