@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s]*@|(?<=://)[^/\s:@]+:[^\s]*@")
 _QUERY_SECRET = re.compile(r"(?i)\b(\w*(?:password|token|secret|signature|sig)=)[^&\s'\"]+")
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _MOST_CHOICES = 20
 
 
@@ -45,9 +46,15 @@ def redact(text: str) -> str:
     return _QUERY_SECRET.sub(r"\1***", _URL_PASSWORD.sub("***@", text))
 
 
+def printable(text: str) -> str:
+    """The text with a file name's bytes that are not UTF-8 as escapes, so it can be written."""
+    escaped = _UNDECODED_BYTE.sub(lambda byte: f"\\x{ord(byte[0]) & 0xFF:02x}", text)
+    return escaped.encode(errors="backslashreplace").decode()
+
+
 def one_line(error: BaseException) -> str:
     """An error as one short line, safe to print and to log."""
-    text = redact(" ".join(str(error).split()))
+    text = printable(redact(" ".join(str(error).split())))
     if isinstance(error, InputError | SweepError):
         return text
     return f"{type(error).__name__}: {text[:400]}"

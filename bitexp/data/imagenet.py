@@ -7,9 +7,12 @@ from functools import cache
 
 import numpy as np
 
-from bitexp.errors import InputError, listing, unknown
+from bitexp.errors import InputError, listing, printable, unknown
+from bitexp.settings.names import as_item
 
 WNID = re.compile(r"n\d{8}")
+# Fixed-width exports and text copied from web pages leave these behind.
+_INVISIBLE = re.compile("[\0\xad\u200b\ufeff]")
 
 # The bit-vector paper's two WordNet sets, as inclusive ranges of class indices.
 _FISH = [(0, 6), (389, 397)]
@@ -45,24 +48,25 @@ def synsets() -> dict[str, list[str]]:
 
 def tidy_name(text: str) -> str:
     """One spelling for names that look the same."""
-    return " ".join(unicodedata.normalize("NFC", text).split())
+    return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).split())
 
 
-def _plain(text: str) -> str:
-    return tidy_name(text.replace("_", " ")).casefold()
+def plain_name(text: str) -> str:
+    """A name without its letter case, and with spaces for underscores."""
+    return tidy_name(printable(text).replace("_", " ")).casefold()
 
 
 @cache
 def _aliases() -> dict[str, list[str]]:
     return {
-        wnid: [wnid, str(index), *map(_plain, names)]
+        wnid: [wnid, str(index), *map(plain_name, names)]
         for index, (wnid, names) in enumerate(synsets().items())
     }
 
 
 def _known_as(folder: str) -> list[str]:
     """What else a folder can be called, if its name is a wnid, an index or one class's name."""
-    name = _plain(folder)
+    name = plain_name(folder)
     if name in _aliases():
         return _aliases()[name]
     matches = [aliases for aliases in _aliases().values() if name in aliases]
@@ -70,24 +74,30 @@ def _known_as(folder: str) -> list[str]:
 
 
 def wnid_of(folder: str) -> str:
+    """The wnid of the ImageNet class that a name means, or the empty string."""
     return next(iter(_known_as(folder)), "")
 
 
 def display_name(folder: str) -> str:
+    """The ImageNet name of a wnid. Any other name stays as it is."""
     name = folder.lower()
     return synsets().get(name, [folder])[0] if WNID.fullmatch(name) else folder
 
 
 def _described(folders: Sequence[str]) -> list[str]:
-    return [f if display_name(f) == f else f"{display_name(f)} ({f})" for f in folders]
+    """Each class as it can be typed, or by its ImageNet name."""
+    return [
+        as_item(f, also="+;") if display_name(f) == f else f"{display_name(f)} ({f})"
+        for f in folders
+    ]
 
 
 def find_class(wanted: str, folders: Sequence[str]) -> str:
     """The class that a folder name, wnid, index, name or whole words of a name mean."""
-    text = _plain(wanted)
+    text = plain_name(wanted)
     tests = (
         lambda folder: folder == wanted,
-        lambda folder: _plain(folder) == text,
+        lambda folder: plain_name(folder) == text,
         lambda folder: text in _known_as(folder),
         lambda folder: any(f" {text} " in f" {name} " for name in _known_as(folder)[2:]),
     )
@@ -97,7 +107,10 @@ def find_class(wanted: str, folders: Sequence[str]) -> str:
             raise InputError(f"the class {wanted!r} is ambiguous: {listing(_described(matches))}")
         if matches:
             return matches[0]
-    raise unknown("class", wanted, _described(folders))
+    error = unknown("class", wanted, _described(folders))
+    if any(text in map(plain_name, re.split("[,+;]", folder)) for folder in folders):
+        raise InputError(f"{error}; a name with a comma, + or ; goes in double quotes")
+    raise error
 
 
 def choose_classes(wanted: Sequence[str], folders: Sequence[str], seed: int) -> dict[str, str]:

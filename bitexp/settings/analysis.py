@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from bitexp.settings.base import Settings
+from bitexp.settings.comparisons import Groups
 from bitexp.settings.values import Count, Epsilons, Names, Number, Numbers, Text
 
 Measure = Literal["robustness", "fiedler", "detection", "smearing", "h_c"]
@@ -21,7 +22,7 @@ class AnalysisOptions(Settings):
     """The labels in the order of the model's outputs. Needed for labels that are not positions."""
     epsilons: Epsilons = tuple(level / 255 for level in (0, 1, 2, 4, 8))
     """Budgets of the FGSM and PGD curves. Detection uses the largest."""
-    groups: str | None = None
+    groups: Groups = None
     """Labels to partition, as in "3+8,1". Default: the mean over seeded class pairs."""
     class_pairs: Count = 10
     """How many class pairs to average without groups."""

@@ -2,20 +2,13 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from bitexp.settings.base import Settings, SweepSettings
+from bitexp.settings.comparisons import Groups
 from bitexp.settings.values import Count, Names, Number, Numbers, Share, Swept, Text
 
 DEFAULT_MODEL = "timm/resnet50.tv_in1k"
-
-
-def _comparisons(value: Any) -> Any:
-    """A list holds whole comparisons if any item has a comma, and one's groups otherwise."""
-    if isinstance(value, list | tuple):
-        items = [str(item) for item in value]
-        return (";" if any("," in item for item in items) else ",").join(items)
-    return value
 
 
 class ModelSettings(Settings):
@@ -49,7 +42,7 @@ class ImageSettings(SweepSettings, ModelSettings):
 class FiedlerSettings(ImageSettings):
     """Partition images by the Fiedler vector of their bits, layer by layer."""
 
-    groups: Annotated[str | None, BeforeValidator(_comparisons)] = None
+    groups: Groups = None
     """+ joins classes, commas separate groups, ; separates comparisons. Default: every class."""
     layers: Names[Text] = ("all",)
     """Positions (1-17), names (layer4.2), last or all; 1..17 for a search."""

@@ -1,5 +1,6 @@
 """Recipes: YAML files of settings, the user's own or the ones that come with bitexp."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import yaml
 
 from bitexp.errors import InputError, one_line, unknown
+from bitexp.settings.names import as_item, split_names
 
 _LARGEST_RECIPE = 100_000
 _PATH_SETTINGS = ("data", "labels", "adversarial", "model", "weights")
 _UNSET = ("", "~", "null")
+# YAML would make four values of [1,500, 2,500]. As text it gets the checks that a flag gets.
+_UNEVEN_NUMBERS = re.compile(r"(?=.*\d,\d)(?=.*, )\[[-\d ,./e]*\]")
 
 
 def bundled_recipes() -> dict[str, Path]:
@@ -47,7 +51,8 @@ def read_recipe(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _LARGEST_RECIPE:
         raise InputError(f"{path} is larger than a recipe may be ({_LARGEST_RECIPE:,} bytes)")
     try:
-        root = yaml.compose(path.read_text(encoding="utf-8-sig").expandtabs(), yaml.BaseLoader)
+        text = path.read_text(encoding="utf-8-sig").expandtabs()
+        root = yaml.compose(text, yaml.BaseLoader)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (yaml.YAMLError, RecursionError) as error:
@@ -57,19 +62,43 @@ def read_recipe(path: Path) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key, node in root.value:
         where = f"{path}, line {key.start_mark.line + 1}"
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        if not all(isinstance(item, yaml.ScalarNode) for item in [key, *items]):
-            raise InputError(f"{where}: a setting takes a value or a flat list of values")
+        if not isinstance(key, yaml.ScalarNode):
+            raise InputError(f"{where}: write lines of the form 'setting: value'")
         name = key.value.replace("-", "_")
         if name in settings:
             raise InputError(f"{where}: {name} is set twice")
-        values = [item.value.strip() for item in items]
-        if name == "weights" and isinstance(node, yaml.ScalarNode):
-            values = [",".join(_anchored(v.strip(), path, where) for v in values[0].split(","))]
-        elif name in _PATH_SETTINGS:
-            values = [_anchored(value, path, where) for value in values]
-        settings[name] = values if isinstance(node, yaml.SequenceNode) else values[0]
+        written = text[node.start_mark.index : node.end_mark.index]
+        if name == "groups":
+            settings[name] = _value(node, where, depth=3, seen=set())
+        elif _UNEVEN_NUMBERS.fullmatch(written):
+            settings[name] = written
+        else:
+            settings[name] = _value(node, where, depth=1, seen=set())
+        if name in _PATH_SETTINGS:
+            settings[name] = _with_anchors(name, settings[name], path, where)
     return settings
+
+
+def _value(node: yaml.Node, where: str, *, depth: int, seen: set[yaml.Node]) -> Any:
+    """A node as text, or as lists of text at most ``depth`` deep."""
+    if isinstance(node, yaml.ScalarNode):
+        return node.value.strip()
+    # Aliases of lists within lists could make a small file fill the memory.
+    if not isinstance(node, yaml.SequenceNode) or depth == 0 or node in seen:
+        raise InputError(
+            f"{where}: a setting takes a value or a flat list of values; only groups may nest "
+            "lists, three deep and without aliases"
+        )
+    seen.add(node)
+    return [_value(item, where, depth=depth - 1, seen=seen) for item in node.value]
+
+
+def _with_anchors(name: str, value: str | list[str], recipe: Path, where: str) -> str | list[str]:
+    if isinstance(value, list):
+        return [_anchored(item, recipe, where) for item in value]
+    if name == "weights":
+        return ",".join(as_item(_anchored(file, recipe, where)) for file in split_names(value))
+    return _anchored(value, recipe, where)
 
 
 def _anchored(value: str, recipe: Path, where: str) -> str:

@@ -5,9 +5,14 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator
+from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
+
+from bitexp.errors import printable
+from bitexp.settings.commas import single_numbers
+from bitexp.settings.names import as_item, split_names
 
 T = TypeVar("T")
+_Validate = Callable[[Any], tuple[Any, ...]]
 
 
 class Span(NamedTuple):
@@ -29,31 +34,68 @@ def _number(value: Any) -> Any:
         raise ValueError("write a number like 0.1, 1e-3 or 8/255") from None
 
 
-def _items(value: Any, separators: str) -> list[Any]:
-    if isinstance(value, str):
-        text = value.strip()
-        text = text[1:-1] if text.startswith("[") and text.endswith("]") else text
-        return [item.strip() for item in re.split(separators, text) if item.strip()]
+def _whole_number(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.000", value):
+        raise ValueError(f"it is ambiguous; write {value.replace('.', '')} or {value[:-4]}")
+    return _number(value)
+
+
+def _without_brackets(text: str) -> str:
+    text = text.strip()
+    return text[1:-1] if text.startswith("[") and text.endswith("]") else text
+
+
+def _items(value: Any) -> list[Any]:
     if hasattr(value, "tolist"):
         value = value.tolist()
     return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
+def _names(value: Any) -> list[Any]:
+    return split_names(_without_brackets(value)) if isinstance(value, str) else _items(value)
+
+
 def _numbers(value: Any) -> list[Any]:
-    if isinstance(value, str):
-        value = re.sub(r"\s+", " ", value)
-        value = re.sub(r" ?(/|\.\.) ?", r"\1", value)
-    return _items(value, r"[,\s]")
+    if not isinstance(value, str):
+        return _items(value)
+    text = re.sub(r"\s*(/|\.\.)\s*", r"\1", _without_brackets(value))
+    return text.replace(",", " ").split()
 
 
-def _axis(value: Any, validate: Callable[[Any], tuple[Any, ...]]) -> tuple[Any, ...]:
+def _refuse_ambiguous(value: Any, validate: _Validate) -> None:
+    """Refuses text such as 1,500 if the setting could take it as one number too."""
+    if not isinstance(value, str):
+        return
+    text = _without_brackets(value)
+    # Brackets mark a list, but in [1,500, 2,500] the spaces say which commas separate.
+    if text != value.strip() and not re.search(r",\s", text):
+        return
+    for written, number in single_numbers(text):
+        try:
+            validate([number])
+        except ValidationError:
+            continue
+        if re.search(r"[,\s]0\d", written):
+            raise ValueError(f"a comma separates values, as does a space; write {number}")
+        several = ", ".join(_numbers(written))
+        raise ValueError(
+            f"{written} is ambiguous; write {number} for one value, or '{several}' for a list"
+        )
+
+
+def _distinct(value: Any, validate: _Validate) -> tuple[Any, ...]:
+    _refuse_ambiguous(value, validate)
+    return tuple(dict.fromkeys(validate(_numbers(value))))
+
+
+def _axis(value: Any, validate: _Validate) -> tuple[Any, ...]:
     items = [show(value)] if isinstance(value, Span) else _numbers(value)
     if len(items) == 1 and isinstance(items[0], str) and ".." in items[0]:
         low, high = validate(items[0].split("..", 1))
         if low >= high:
             raise ValueError("a range goes from low to high")
         return Span(low, high)
-    return tuple(dict.fromkeys(validate(items)))
+    return _distinct(value, validate)
 
 
 def _text(value: Any) -> Any:
@@ -61,29 +103,39 @@ def _text(value: Any) -> Any:
 
 
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
-Whole = Annotated[int, BeforeValidator(_number)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
+Whole = Annotated[int, BeforeValidator(_whole_number)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Text = Annotated[str, BeforeValidator(_text)]
 
 Numbers = Annotated[tuple[T, ...], Field(min_length=1), BeforeValidator(_numbers)]
-Epsilons = Annotated[Numbers[Share], AfterValidator(lambda sizes: tuple(dict.fromkeys(sizes)))]
-Names = Annotated[tuple[T, ...], BeforeValidator(lambda value: _items(value, r"[,\t]"))]
+Epsilons = Annotated[tuple[Share, ...], Field(min_length=1), WrapValidator(_distinct)]
+Names = Annotated[tuple[T, ...], BeforeValidator(_names)]
 Swept = Annotated[tuple[T, ...], Field(min_length=1), WrapValidator(_axis)]
 
 
 def show(value: Any) -> str:
-    """A setting as it would be typed."""
+    """A setting as it would be typed, in a form that reads back as the same value."""
     if isinstance(value, Span):
         return f"{show(value.low)}..{show(value.high)}"
     if isinstance(value, tuple | list):
-        return ",".join(map(show, value))
+        return _show_list(value)
     if isinstance(value, float):
         if float(short := f"{value:g}") == value:
             return short
         if 0 < value < 1 and round(value * 255) / 255 == value:
             return f"{round(value * 255)}/255"
-    return "" if value is None else str(value)
+    return "" if value is None else printable(str(value))
+
+
+def _show_list(values: tuple[Any, ...] | list[Any]) -> str:
+    items = [as_item(show(item)) if isinstance(item, str) else show(item) for item in values]
+    text = ",".join(items)
+    if all(isinstance(item, int | float) for item in values):
+        has_fractions = any(isinstance(item, float) for item in values)
+        if any(single_numbers(text, decimals=has_fractions)):
+            return ", ".join(items)
+    return text
 
 
 def brief(values: tuple[Any, ...]) -> str:
