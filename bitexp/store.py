@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 # Raise a kind's version with any fix that changes its results. Keys that are built from its keys
 # change with it.
 METHOD_VERSIONS = {
-    "image": 1,
+    "image": 2,
     "attack": 1,
     "features": 1,
     "training": 1,

@@ -1,17 +1,20 @@
 """From image files as people have them to the 8-bit pixels that a model takes."""
 
 import io
+import re
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import numpy as np
 import torch
 from PIL import Image
 
+from bitexp.data.colours import is_lost_in_eight_bits
 from bitexp.data.framing import Framing
-from bitexp.errors import InputError
+from bitexp.errors import InputError, listing
 from bitexp.store import Store, digest_bytes, make_key
 from bitexp.threads import parallel_map
 
@@ -32,13 +35,21 @@ class Picture:
     digest: str
 
     def pixels(self, framing: Framing) -> np.ndarray:
+        """``[row, column, channel]`` grey levels, resized and cropped."""
         content = Path(self.path).read_bytes()
         if digest_bytes(content) != self.digest:
             raise InputError(f"{self.path} changed while it was in use")
         return framing.apply(Image.open(io.BytesIO(content), formats=_FORMATS))
 
 
-def is_image(path: Path) -> bool:
+@dataclass(frozen=True)
+class _Fault:
+    path: Path
+    reason: str
+
+
+def is_image(path: PurePath) -> bool:
+    """Whether the name has an image's extension."""
     return path.suffix.lower() in _SUFFIXES
 
 
@@ -51,10 +62,10 @@ def load_batch(pictures: Sequence[Picture], framing: Framing) -> torch.Tensor:
 def check_pictures(paths: Sequence[Path], store: Store) -> list[Picture]:
     """Reads every file, and names all that cannot be used."""
 
-    def check(path: Path) -> Picture | str:
+    def check(path: Path) -> Picture | _Fault:
         try:
             if not path.is_file() or path.stat().st_size > _MOST_BYTES:
-                return f"{path} ({'over 1 GiB' if path.is_file() else 'no such file'})"
+                return _Fault(path, "over 1 GiB" if path.is_file() else "no such file")
             content = path.read_bytes()
             picture = Picture(str(path), digest_bytes(content))
             key = make_key("image", picture.digest)
@@ -62,17 +73,25 @@ def check_pictures(paths: Sequence[Path], store: Store) -> list[Picture]:
                 return picture
             _decode(content)
         except Image.UnidentifiedImageError:
-            return f"{path} (not a {', '.join(_FORMATS)} image)"
+            return _Fault(path, f"not a {', '.join(_FORMATS)} image")
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            return f"{path} ({error})"
+            return _Fault(path, str(error))
         store.put(key, {})
         return picture
 
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         results = parallel_map(check, paths)
-    if faults := [result for result in results if isinstance(result, str)]:
-        raise InputError(f"cannot read {len(faults)} of the images: {'; '.join(faults)}")
+    if faults := [result for result in results if isinstance(result, _Fault)]:
+        raise InputError(f"cannot read {len(faults)} of the images: {_by_reason(faults)}")
     return [result for result in results if isinstance(result, Picture)]
+
+
+def _by_reason(faults: list[_Fault]) -> str:
+    """A whole set can fail for one reason, which is then given once."""
+    paths = defaultdict(list)
+    for fault in faults:
+        paths[fault.reason].append(fault.path)
+    return "; ".join(f"{listing(each)} ({reason})" for reason, each in paths.items())
 
 
 def _decode(content: bytes) -> None:
@@ -85,6 +104,13 @@ def _decode(content: bytes) -> None:
         )
     if image.mode in ("F", "LAB") or (image.mode, image.format) == ("I", "TIFF"):
         raise ValueError(f"its pixel type {image.mode} has no fixed conversion to RGB")
+    # Pillow gives 16-bit colour an 8-bit mode, so only the decoder's arguments tell.
+    is_deep = image.mode.startswith("I") or re.search(r";16[BLN]", str(image.tile))
     # A JPEG decoded at an eighth of its size is still read to its end.
     image.draft(None, (1, 1))
     image.load()
+    if is_deep and is_lost_in_eight_bits(image):
+        raise ValueError(
+            "it uses under an eighth of its 16-bit range and would be nearly blank; convert the "
+            "set to 8 bits, with one scale for all images"
+        )
