@@ -14,8 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.measuring import Contender, Row
 from bitexp.attacks.linf import PGD
 from bitexp.borrow import batches
-from bitexp.data.folders import files_under
 from bitexp.data.framing import Framing
+from bitexp.data.layout import files_under
 from bitexp.data.pictures import check_pictures, is_image, load_batch
 from bitexp.data.sources import IMAGE_SETS, locate
 from bitexp.models.classifier import ModelSpec

@@ -19,13 +19,14 @@ from torchvision import datasets, transforms
 
 from bitexp import InputError
 from bitexp.data.digits import DigitSource
-from bitexp.data.folders import ImageFolder, find_twins
+from bitexp.data.folders import ImageFolder
 from bitexp.data.framing import Framing
 from bitexp.data.imagenet import choose_classes, find_class, synsets, wnid_of
 from bitexp.data.label_list import read_labels
 from bitexp.data.pictures import check_pictures
 from bitexp.data.sources import IMAGE_SETS, locate
 from bitexp.data.splits import hold_out
+from bitexp.data.twins import find_twins
 from bitexp.store import Store
 
 

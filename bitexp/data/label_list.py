@@ -2,11 +2,12 @@
 
 import csv
 import re
-import unicodedata
 from collections import Counter
 from pathlib import Path
 
+from bitexp.data.class_names import group_spellings
 from bitexp.data.imagenet import WNID, tidy_name
+from bitexp.data.listed_paths import lines_of_images, stem_of
 from bitexp.data.pictures import is_image
 from bitexp.errors import InputError, listing
 
@@ -18,27 +19,36 @@ Rows = list[list[str]]
 def read_labels(path: Path, images: list[Path]) -> dict[Path, str]:
     """Each image's class, from a table of files and classes, or from one wnid for each file.
 
-    Files match by stem. Lines that name no image, such as a header, are passed over.
+    Lines that name no image, such as a header, are passed over.
     """
     lines = _lines(path)
     if all(re.fullmatch(r"\w*", line.strip()) for line in lines):
         return _in_order(path, " ".join(lines).split(), images)
-    stems = {_stem(image.name) for image in images}
+    stems = {stem_of(image.name) for image in images}
     rows, files = _table(lines, stems)
-    named = {n: row for n, row in enumerate(rows, 1) if _stem(_cell(row, files)) in stems}
+    named = {n: row for n, row in enumerate(rows, 1) if stem_of(_cell(row, files)) in stems}
     column = _class_column(path, rows, named, files)
-    labels: dict[str, str] = {}
-    for number, row in named.items():
-        label = _class_name(_cell(row, column))
-        if labels.setdefault(_stem(row[files]), label) != label:
-            raise InputError(f"{path}, line {number}: {row[files]} has two different classes")
-    if missing := [image.name for image in images if not labels.get(_stem(image.name))]:
-        raise InputError(f"{path} has no line of the form 'file class' for {listing(missing)}")
+    written = {number: row[files] for number, row in named.items()}
+    labels: dict[Path, str] = {}
+    image_of_line: dict[int, Path] = {}
+    for image, numbers in lines_of_images(written, images).items():
+        for number in sorted(numbers):
+            where = f"{path}, line {number}: {written[number]}"
+            other = image_of_line.setdefault(number, image)
+            if other.parent != image.parent:
+                raise InputError(f"{where} could be {other} or {image}; write its folder too")
+            label = _class_name(_cell(named[number], column))
+            if len(group_spellings([labels.setdefault(image, label), label])) > 1:
+                raise InputError(f"{where} has two different classes")
+    if missing := [image for image in images if not labels.get(image)]:
+        folder = missing[0].parent
+        names = listing(image.name for image in missing if image.parent == folder)
+        raise InputError(f"{path} has no line of the form 'file class' for {names} in {folder}")
     if set(labels.values()) == set(map(str, range(1, 1001))):
         raise InputError(
             f"{path} counts classes from 1, as ILSVRC ids do; give wnids or indices from 0"
         )
-    return {image: labels[_stem(image.name)] for image in images}
+    return {image: labels[image] for image in images}
 
 
 def _lines(path: Path) -> list[str]:
@@ -53,6 +63,8 @@ def _lines(path: Path) -> list[str]:
 
 
 def _in_order(path: Path, wnids: list[str], images: list[Path]) -> dict[Path, str]:
+    if len({image.parent for image in images}) > 1:
+        raise InputError(f"{path} names no files, so it cannot label two folders")
     padded = [re.sub(r"\d+", lambda digits: digits[0].zfill(20), image.name) for image in images]
     if len(wnids) != len(images) or not all(map(WNID.fullmatch, wnids)) or padded != sorted(padded):
         raise InputError(
@@ -61,11 +73,6 @@ def _in_order(path: Path, wnids: list[str], images: list[Path]) -> dict[Path, st
             "ids), and file names that sort the same as text and as numbers"
         )
     return dict(zip(images, wnids, strict=True))
-
-
-def _stem(name: str) -> str:
-    file = Path(unicodedata.normalize("NFC", name).replace("\\", "/").casefold())
-    return file.stem if is_image(file) else file.name
 
 
 def _cell(row: list[str], column: int) -> str:
@@ -92,7 +99,7 @@ def _table(lines: list[str], stems: set[str]) -> tuple[Rows, int]:
         for row in rows:
             for column, cell in enumerate(row):
                 # An extension outweighs a bare match, which a row number could be.
-                found[column] += (_stem(cell) in stems) * (1 + is_image(Path(cell)))
+                found[column] += (stem_of(cell) in stems) * (1 + is_image(Path(cell)))
         for column, score in found.items():
             best = (score, rows, column) if score > best[0] else best
     return best[1:]
@@ -102,7 +109,13 @@ def _class_column(path: Path, rows: Rows, named: dict[int, list[str]], files: in
     used = {column for row in named.values() for column, cell in enumerate(row) if cell} - {files}
     if len(used) > 1:
         header = next((row for row in reversed(rows[: min(named) - 1]) if len(row) > files), [])
-        used = {column for column in used if _cell(header, column).lower() in _CLASS_HEADERS}
+        headed = {column for column in used if _cell(header, column).lower() in _CLASS_HEADERS}
+        # Tiny ImageNet's list has no header, and a bounding box after the wnid.
+        used = headed or {
+            column
+            for column in used
+            if all(WNID.fullmatch(_cell(row, column)) for row in named.values())
+        }
         if len(used) != 1:
             raise InputError(
                 f"{path} has more than two columns, so a header must call just one 'label'"

@@ -14,9 +14,9 @@ from bitexp.attacks.base import grey_levels
 from bitexp.attacks.carlini_wagner import CarliniWagner
 from bitexp.attacks.linf import FGSM, PGD
 from bitexp.bits.detector import BitDetector
-from bitexp.data.folders import find_twins
 from bitexp.data.imagenet import choose_classes
 from bitexp.data.pictures import Picture
+from bitexp.data.twins import find_twins
 from bitexp.errors import InputError
 from bitexp.experiments.base import Axis, Stage
 from bitexp.experiments.features import CLEAN, Reader, Variant

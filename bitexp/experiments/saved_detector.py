@@ -10,10 +10,10 @@ import pandas as pd
 
 from bitexp.bits.detector import BitDetector
 from bitexp.borrow import choose_device
-from bitexp.data.folders import files_under
 from bitexp.data.framing import Framing
+from bitexp.data.layout import files_under
 from bitexp.data.pictures import check_pictures, is_image, load_batch
-from bitexp.errors import InputError, redact
+from bitexp.errors import InputError, printable, redact
 from bitexp.experiments.features import Reader
 from bitexp.models.classifier import ModelSpec
 from bitexp.models.extraction import extract
@@ -76,6 +76,5 @@ class SavedDetector:
         ):
             (bits,) = extract(self.model, batch, self.taps).bits
             scores += self.detector.decision_function(bits).tolist()
-        return pd.DataFrame(
-            {"image": map(str, paths), "score": scores, "flagged": [s > 0 for s in scores]}
-        )
+        names = [printable(str(path)) for path in paths]
+        return pd.DataFrame({"image": names, "score": scores, "flagged": [s > 0 for s in scores]})
