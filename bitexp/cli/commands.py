@@ -83,7 +83,10 @@ def score(run_id: str, images: list[str], weights: str | None, device: str) -> N
 
     detector = load_detector(run_id, weights=weights, device=device)
     print(f"Detector: {detector.name}", file=sys.stderr)
-    sys.stdout.write(as_csv(detector.score(images).to_dict("records")))
+    rows = as_csv(detector.score(images).to_dict("records"))
+    # A pipe on Windows, for one, cannot take every letter of a file's name.
+    encoding = sys.stdout.encoding or "utf-8"
+    sys.stdout.write(rows.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def cache(cache: str | None = None, clear: bool = False) -> None:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from bitexp.errors import printable
 from bitexp.records import Record, Table
 from bitexp.settings.values import show
 
@@ -13,20 +14,26 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def columns_of(table: Table) -> list[str]:
+    """The names of all columns, in the order in which they first appear."""
     return list(dict.fromkeys(name for row in table for name in row))
 
 
 def results_table(sweep: Record) -> Table:
+    """A row for each trial: its parameters, metrics, side, notes and run id."""
     return [
         {
-            **trial.params,
+            **{name: _writable(value) for name, value in trial.params.items()},
             **{name: value for name, value in trial.metrics.items() if name not in trial.params},
             "side": trial.tags["bitexp.side"],
-            "notes": " ".join(trial.notes),
+            "notes": printable(" ".join(trial.notes)),
             "run_id": trial.run_id,
         }
         for trial in sweep.children
     ]
+
+
+def _writable(value: Any) -> Any:
+    return printable(value) if isinstance(value, str) else value
 
 
 def as_csv(table: Table) -> str:
@@ -42,7 +49,7 @@ def as_csv(table: Table) -> str:
     text, columns = io.StringIO(), columns_of(table)
     rows: list[list] = [columns, *([row.get(name) for name in columns] for row in table)]
     csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in rows)
-    return text.getvalue()
+    return printable(text.getvalue())
 
 
 def cell(value: Any) -> str:
@@ -55,10 +62,12 @@ def cell(value: Any) -> str:
 
 
 def interval(estimate: float | None, low: float | None, high: float | None) -> str:
+    """An estimate, with its interval in brackets if it has one."""
     return cell(estimate) if low is None else f"{cell(estimate)} [{cell(low)}, {cell(high)}]"
 
 
 def as_text(table: Table) -> str:
+    """The table in aligned columns, for a terminal."""
     columns = columns_of(table)
     rows = [columns, *([cell(row.get(name)) for name in columns] for row in table)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -79,5 +88,6 @@ def split_by(trials: Sequence[Record], names: Sequence[str]) -> dict[str, list[R
 
 
 def label_of(trial: Record, names: Sequence[str]) -> str:
+    """A trial's values of the parameters, as a legend shows them."""
     values = ((name, trial.params[name]) for name in names if name in trial.params)
-    return ", ".join(v if isinstance(v, str) else f"{name} {show(v)}" for name, v in values)
+    return ", ".join(show(v) if isinstance(v, str) else f"{name} {show(v)}" for name, v in values)

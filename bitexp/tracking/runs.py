@@ -8,7 +8,7 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag, ViewType
 
-from bitexp.errors import redact
+from bitexp.errors import printable, redact
 from bitexp.records import Record
 from bitexp.settings.values import show
 
@@ -26,9 +26,8 @@ def log_values(
     ]
     params = [Param(k, redact(show(v))) for k, v in record.params.items() if k not in known]
     tags = record.tags | ({"bitexp.notes": " ".join(record.notes)[:5000]} if record.notes else {})
-    client.log_batch(
-        run_id, metrics, params, [RunTag(k, redact(v)) for k, v in tags.items()], synchronous=True
-    )
+    run_tags = [RunTag(name, printable(redact(text))) for name, text in tags.items()]
+    client.log_batch(run_id, metrics, params, run_tags, synchronous=True)
 
 
 def log_files(client: MlflowClient, run_id: str, *writers: Files, under: str | None = None) -> None:
