@@ -31,7 +31,7 @@ def photograph_files(source):
 def photographs(source, count):
     paths = photograph_files(source)
     pictures = check_pictures(paths[:: len(paths) // count][:count], Store.at())
-    return load_batch(pictures, Framing(224, 256))
+    return load_batch(pictures, Framing(height=224, width=224, resize=(256, 256)))
 
 
 def packed(activations):

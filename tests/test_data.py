@@ -135,7 +135,7 @@ def test_framing_equals_torchvision(width, height):
     expected = (
         image if image.size == (28, 28) else transforms.CenterCrop(28)(transforms.Resize(32)(image))
     )
-    assert np.array_equal(Framing(28, 32).apply(image), expected)
+    assert np.array_equal(Framing(height=28, width=28, resize=(32, 32)).apply(image), expected)
 
 
 def test_every_kind_of_image_file_gives_the_same_pixels(tmp_path, store):
@@ -157,7 +157,9 @@ def test_every_kind_of_image_file_gives_the_same_pixels(tmp_path, store):
     sources = folder.sources(folder.classes, store, seed=0)
     assert len(sources) == 10
     for source in sources:
-        assert np.array_equal(source.picture.pixels(Framing(8, 9)), np.dstack([grey] * 3)), source
+        assert np.array_equal(
+            source.picture.pixels(Framing(height=8, width=8, resize=(9, 9))), np.dstack([grey] * 3)
+        ), source
 
 
 def test_all_unreadable_files_are_named(tmp_path, store):
@@ -304,7 +306,7 @@ def test_damagenets_layout_and_framing(real_data, store):
     folder = ImageFolder(root / "clean", root / "val_damagenet.txt")
     (source,) = folder.sources(folder.classes, store, seed=0)
     (twin,) = find_twins(root / "DAmageNet", [source.picture], store).values()
-    framing = Framing(224, 256).as_damagenet()
+    framing = Framing(height=224, width=224, resize=(256, 256)).as_damagenet()
     assert source.label == "725"
     # DAmageNet's budget is a tenth of the range; a wrong filter or offset gives over 100 levels.
     assert np.abs(twin.pixels(framing).astype(int) - source.picture.pixels(framing)).max() <= 26

@@ -55,7 +55,7 @@ class Extract:
     def _batches(self, model: nn.Module, pictures: list[Picture]) -> list[list[Picture]]:
         framing = self.reader.framing
         shape = torch.empty(
-            len(pictures), framing.channels, framing.size, framing.size, device="meta"
+            len(pictures), framing.channels, framing.height, framing.width, device="meta"
         )
         return [pictures[span] for span in batches(model, shape)]
 

@@ -88,7 +88,7 @@ class Reader:
     def disk_bytes(self, variant: Variant, taps: Sequence[Tap | None]) -> int:
         """About what one image's entries take, in blocks of 4 kB."""
         pixels = (
-            self.framing.size**2 * self.framing.channels
+            self.framing.height * self.framing.width * self.framing.channels
             if variant.attack and not variant.noise
             else 0
         )

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bitexp.data.folders import ImageFolder, Source, for_validation
-from bitexp.data.framing import Framing
 from bitexp.data.pictures import Picture
 from bitexp.data.sources import IMAGE_SETS, locate
 from bitexp.errors import InputError, redact
@@ -51,7 +50,7 @@ class PhotographExperiment(Experiment):
         settings = self.common
         for name, spec in ModelSpec.each(settings, self.reading).items():
             classifier = spec.load()
-            framing = Framing(*classifier.frame)
+            framing = classifier.frame
             framing = framing.as_damagenet() if as_damagenet else framing
             self.readers[name] = Reader(
                 spec, classifier.digest, framing, settings.precision, settings.seed
@@ -74,8 +73,8 @@ class PhotographExperiment(Experiment):
         self.digests["weights"] = ",".join(self.weight_digests.values())
         self.digests["model"] = digest([reader.model_digest for reader in self.readers.values()])
         self.notes.append(
-            f"Model {redact(settings.model)}: short side to {framing.resize}, centre crop "
-            f"{framing.size}, mean {show(self.preprocessing['mean'])}, "
+            f"Model {redact(settings.model)}: {framing.describe()}, "
+            f"mean {show(self.preprocessing['mean'])}, "
             f"std {show(self.preprocessing['std'])}."
         )
 

@@ -2,7 +2,6 @@
 
 import uuid
 from collections.abc import Iterable
-from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +33,7 @@ def describe_detector(
         "precision": reader.precision,
         "layer": tap.name,
         **preprocessing,
-        **asdict(reader.framing),
+        **reader.framing.parts(),
     }
 
 
@@ -49,7 +48,7 @@ class SavedDetector:
             raise InputError(f"the run {trial.run_id} holds no detector. {reason}")
         (saved,) = trial.tables["detector"]
         self.name, self.detector = trial.name, BitDetector.from_arrays(trial.group("detector"))
-        self.framing = Framing(*(saved[field.name] for field in fields(Framing)))
+        self.framing = Framing.from_parts(saved)
         file = str(Path(weights).expanduser()) if weights else saved["weights"]
         preprocessing = tuple(saved["mean"]), tuple(saved["std"]), saved["size"]
         classifier = ModelSpec(saved["model"], file, *preprocessing, uuid.uuid4().hex).load()

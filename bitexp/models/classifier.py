@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bitexp.data.framing import Framing
 from bitexp.errors import InputError, redact
 from bitexp.models.calls import trace
 from bitexp.models.folding import optimised
@@ -57,7 +58,7 @@ class Classifier:
     model: Normalised
     taps: list[Tap]
     latent: Latent | None
-    frame: tuple[int, int, str, int]
+    frame: Framing
     preprocessing: dict[str, Any]
     weights_digest: str
     digest: str
@@ -75,15 +76,18 @@ class Classifier:
             return self._copies[device, precision]
 
 
-def _example(frame: tuple[int, int, str, int]) -> Tensor:
-    size, _, _, channels = frame
-    return torch.rand(2, channels, size, size, generator=torch.Generator().manual_seed(0))
+def _example(frame: Framing) -> Tensor:
+    return torch.rand(
+        2, frame.channels, frame.height, frame.width, generator=torch.Generator().manual_seed(0)
+    )
 
 
 @lru_cache(maxsize=2)
 def _load(spec: ModelSpec) -> Classifier:
     published = fetch(spec.name, spec.weights)
-    known: dict[str, Any] = {"crop": 1.0, "interpolation": "bilinear"} | published.preprocessing
+    known: dict[str, Any] = {}
+    if published.framing:
+        known = {"mean": published.mean, "std": published.std, "size": published.framing.height}
     known |= {name: getattr(spec, name) for name in ("mean", "std", "size") if getattr(spec, name)}
     if missing := [f"--{name}" for name in ("mean", "std", "size") if name not in known]:
         raise InputError(
@@ -93,7 +97,8 @@ def _load(spec: ModelSpec) -> Classifier:
     mean, std, size = tuple(known["mean"]), tuple(known["std"]), known["size"]
     if len(mean) != len(std) or len(mean) not in (1, 3):
         raise InputError("mean and std need one value each for a grey model, or three each for RGB")
-    frame = (size, int(size / known["crop"] + 1e-6), known["interpolation"], len(mean))
+    frame = published.framing or Framing.plain(size, size, len(mean))
+    frame = frame.adjusted((size, size) if spec.size else None, None, len(mean))
     network = published.network.requires_grad_(False)
     traced = trace(network, _example(frame))
     state = sorted(network.state_dict().items())
@@ -107,5 +112,5 @@ def _load(spec: ModelSpec) -> Classifier:
         frame,
         {"mean": mean, "std": std, "size": size},
         weights,
-        digest(published.code, weights, mean, std, frame),
+        digest(published.code, weights, mean, std, frame.parts()),
     )
