@@ -20,17 +20,33 @@ from bitexp.records import Record
 
 FORMAT_VERSION = 1
 
-# Raise a kind's version with any fix that changes its results. Keys that are built from its keys
-# change with it.
+# Raise a kind's version with any fix that changes its results. The kinds that are computed from
+# it change with it.
 METHOD_VERSIONS = {
     "image": 2,
-    "attack": 1,
-    "features": 1,
-    "training": 1,
-    "network": 1,
-    "dropout": 1,
-    "fiedler": 1,
-    "detect": 1,
+    "attack": 2,
+    "features": 2,
+    "robustness": 1,
+    "training": 2,
+    "network": 2,
+    "dropout": 2,
+    "fiedler": 2,
+    "detect": 2,
+    "measure": 1,
+    "similarity": 1,
+    "compare": 1,
+}
+_COMPUTED_FROM = {
+    "attack": ("image",),
+    "features": ("attack",),
+    "robustness": ("attack",),
+    "network": ("training", "robustness"),
+    "dropout": ("network",),
+    "fiedler": ("features",),
+    "detect": ("features",),
+    "measure": ("fiedler", "detect", "robustness"),
+    "similarity": ("features",),
+    "compare": ("measure",),
 }
 
 
@@ -40,14 +56,20 @@ def digest(*parts: Any) -> str:
 
 
 def digest_bytes(*buffers: Any) -> str:
+    """A digest of raw bytes, such as a file's or an array's."""
     hasher = hashlib.sha256()
     for buffer in buffers:
         hasher.update(buffer)
     return hasher.hexdigest()[:32]
 
 
-def make_key(kind: str, *parts: Any) -> str:
-    return f"{digest(METHOD_VERSIONS[kind], *parts)}.{kind}"
+def _versions(kind: str) -> list:
+    return [METHOD_VERSIONS[kind], *map(_versions, _COMPUTED_FROM.get(kind, ()))]
+
+
+def make_key(kind: str, /, **parts: Any) -> str:
+    """The key of a result of some kind. Everything that decides it is a named JSON value."""
+    return f"{digest(_versions(kind), parts)}.{kind}"
 
 
 def seed_from(*parts: Any) -> int:
@@ -56,6 +78,7 @@ def seed_from(*parts: Any) -> int:
 
 
 def serialise(arrays: Mapping[str, np.ndarray], metadata: dict[str, str] | None = None) -> bytes:
+    """The arrays as the content of a safetensors file."""
     # safetensors writes an array's memory as it lies, whatever its strides.
     return save({name: np.asarray(a, order="C") for name, a in arrays.items()}, metadata)
 
@@ -77,13 +100,16 @@ class Store:
 
     @property
     def entries(self) -> Path:
+        """The folder of finished work."""
         return self.root / f"bitexp-entries-v{FORMAT_VERSION}"
 
     @property
     def downloads(self) -> Path:
+        """The folder of data sets that were fetched by name."""
         return self.root / "bitexp-downloads"
 
     def path(self, key: str) -> str:
+        """An entry's file."""
         return f"{self.entries}/{key[:2]}/{key}"
 
     def __contains__(self, key: str) -> bool:
@@ -107,22 +133,23 @@ class Store:
             raise
 
     def get(self, key: str) -> tuple[dict[str, np.ndarray], Any]:
+        """An entry's arrays and its JSON data."""
         with safe_open(self.path(key), "np") as entry:
             names = entry.keys()
             arrays = {name: entry.get_tensor(name) for name in names}
             return arrays, json.loads(entry.metadata()["json"])
 
-    def discard(self, key: str) -> None:
-        Path(self.path(key)).unlink(missing_ok=True)
-
     def put_record(self, record: Record) -> None:
+        """Writes a record under its own key, without its children."""
         self.put(record.key, record.arrays, record.plain())
 
     def get_record(self, key: str) -> Record:
+        """The record that was written under a key."""
         arrays, plain = self.get(key)
         return Record(**plain, arrays=arrays)
 
     def require_space(self, size: int) -> None:
+        """Refuses work whose entries would not fit on the disk."""
         self.entries.mkdir(parents=True, exist_ok=True)
         free = shutil.disk_usage(self.entries).free
         if size > free:
@@ -132,6 +159,7 @@ class Store:
             )
 
     def size(self) -> int:
+        """The bytes in its files."""
         folders = (self.entries, self.downloads)
         return sum(p.stat().st_size for f in folders for p in f.rglob("*") if p.is_file())
 

@@ -1,1 +1,1 @@
-"""FGSM, PGD and Carlini-Wagner."""
+"""Attacks on images, and accuracy under them. They are registered in ``settings.attacks``."""

@@ -1,52 +1,84 @@
-"""What all attacks share: the gradient, 8-bit rounding, and the one entry point."""
+"""What all attacks share: the loss, the seeds, 8-bit rounding, and the one entry point."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from bitexp.borrow import as_input, evaluating
+from bitexp.data.scaling import to_levels
 from bitexp.errors import InputError
+from bitexp.store import digest_bytes, seed_from
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
-class Attack(Protocol):
+class Model(Protocol):
+    """What an attack needs of the model under study, which takes pixels in [0, 1]."""
+
+    device: torch.device
+
+    def logits(self, pixels: Tensor, *, scratch: bool = False) -> Tensor:
+        """``[image, class]``. With ``scratch``, the pixels may be overwritten."""
+
+    def gradient(self, pixels: Tensor, labels: Tensor | None, loss: Loss) -> tuple[Tensor, Tensor]:
+        """Each image's gradient of its own loss, and the logits."""
+
+
+@dataclass(frozen=True)
+class Attack(ABC):
     """Settings only. An image's result depends on its own seed, never on its batch mates."""
 
+    @abstractmethod
     def perturb(
-        self, model: nn.Module, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
+        self, model: Model, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
     ) -> Tensor:
         """Moves [0, 1] images away from their labels, by default the model's own predictions.
 
         An image for which the attack found nothing comes back as NaN.
         """
 
+    def parts(self) -> dict[str, Any]:
+        """What decides its images, for a key."""
+        return {"attack": type(self).__name__, **asdict(self)}
+
+    @property
+    def stored_form(self) -> "Attack":
+        """The attack whose images are kept, if those of several can be derived from one's."""
+        return self
+
+    def derive(self, clean: Tensor, stored: Tensor) -> Tensor:
+        """This attack's 8-bit images, from those of its ``stored_form``."""
+        return stored
+
 
 @dataclass(frozen=True)
 class Attacked:
-    """8-bit images. Where ``found`` is false the attack failed, and the pixels mean nothing."""
+    """8-bit images. Where ``found`` is false the attack failed, and the image is the clean one."""
 
     images: Tensor
     found: Tensor
 
 
-def run_attack(attack: Attack, model: nn.Module, images: Tensor, seeds: Sequence[int]) -> Attacked:
+def run_attack(attack: Attack, model: Model, images: Tensor, seeds: Sequence[int]) -> Attacked:
     """Attacks 8-bit images, away from the model's predictions, and rounds the result."""
     if images.dtype != torch.uint8:
         raise InputError(f"attacks take 8-bit images, got {images.dtype}")
-    with evaluating(model):
-        moved = attack.perturb(model, as_input(model, images), None, seeds)
+    moved = attack.perturb(model, images.to(model.device) / 255, None, seeds).cpu()
     found = ~moved.flatten(1).isnan().any(dim=1)
-    return Attacked(to_levels(moved.nan_to_num()).cpu(), found.cpu())
+    attacked = to_levels(moved.nan_to_num())
+    attacked[~found] = images[~found]
+    return Attacked(attacked, found)
 
 
-def to_levels(images: Tensor) -> Tensor:
-    return (images * 255).round().to(torch.uint8)
+def image_seeds(pixels: Tensor, seed: int, purpose: str) -> list[int]:
+    """A seed for each image that follows from what it shows, whatever file or row it came from."""
+    levels = to_levels(pixels).cpu().contiguous().numpy()
+    return [seed_from(seed, digest_bytes(image), purpose) for image in levels]
 
 
 def grey_levels(epsilon: float) -> int:
@@ -57,26 +89,21 @@ def grey_levels(epsilon: float) -> int:
     return levels
 
 
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return nn.functional.cross_entropy(logits, labels, reduction="none")
+def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
+    """log((1 - p) / p) of the label, whose gradient is a positive multiple of the cross-entropy's.
+
+    The cross-entropy's own gradient points the wrong way once p rounds to 1.
+    """
+    others = logits.scatter(1, labels[:, None], -torch.inf).logsumexp(dim=1)
+    return others + minus_output(logits, labels)
 
 
 def minus_output(logits: Tensor, labels: Tensor) -> Tensor:
+    """The dropout paper's loss: minus the label's own output."""
     return -logits.gather(1, labels[:, None])[:, 0]
 
 
-def input_gradient(
-    model: nn.Module, images: Tensor, labels: Tensor | None, loss: Loss = cross_entropy
-) -> tuple[Tensor, Tensor]:
-    """Each image's gradient of its own loss, and the logits. No parameter gets a gradient."""
-    with torch.inference_mode(False), torch.enable_grad():
-        inputs = (images.clone() if images.is_inference() else images.detach()).requires_grad_()
-        logits = model(inputs)
-        if not logits.requires_grad:
-            raise InputError("the model's outputs have no gradient; is its forward under no_grad?")
-        targets = logits.argmax(dim=1) if labels is None else labels.clone()
-        (gradient,) = torch.autograd.grad(loss(logits, targets).sum(), inputs)
-    return gradient, logits.detach()
+LOSSES: dict[str, Loss] = {"cross_entropy": log_odds_against, "output": minus_output}
 
 
 def uniform_noise(like: Tensor, seeds: Sequence[int]) -> Tensor:

@@ -4,31 +4,44 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from bitexp.attacks.base import input_gradient, uniform_noise
+from bitexp.attacks.base import Attack, Model, log_odds_against, uniform_noise
 
 
 def sign_step(
     images: Tensor, signs: Tensor, size: float, top: int = 1, out: Tensor | None = None
 ) -> Tensor:
+    """The images moved by ``size`` along the signs, and clipped to between 0 and ``top``."""
     return torch.add(images, signs, alpha=size, out=out).clamp_(0, top)
 
 
 @dataclass(frozen=True)
-class FGSM:
+class FGSM(Attack):
     """One step of epsilon along the sign of the gradient (Goodfellow et al. 2015)."""
 
     epsilon: float
 
     def perturb(
-        self, model: nn.Module, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
+        self, model: Model, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
     ) -> Tensor:
-        return sign_step(images, input_gradient(model, images, labels)[0].sign(), self.epsilon)
+        """The step, which draws nothing."""
+        gradient, _ = model.gradient(images, labels, log_odds_against)
+        return sign_step(images, gradient.sign_(), self.epsilon)
+
+    @property
+    def stored_form(self) -> "FGSM":
+        """A step of one grey level holds the signs, which serve every epsilon."""
+        return FGSM(1 / 255)
+
+    def derive(self, clean: Tensor, stored: Tensor) -> Tensor:
+        """The stored step, stretched to this epsilon."""
+        signs, levels = stored.short() - clean, round(self.epsilon * 255)
+        return sign_step(clean.short(), signs, levels, top=255).to(torch.uint8)
 
 
 @dataclass(frozen=True)
-class PGD:
+class PGD(Attack):
     """Projected steps of epsilon / 4 from a random start (Madry et al. 2018)."""
 
     epsilon: float
@@ -36,17 +49,37 @@ class PGD:
     random_start: bool = True
 
     def perturb(
-        self, model: nn.Module, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
+        self, model: Model, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
     ) -> Tensor:
+        """The images after the last step."""
         if not self.epsilon:
             return images
         if labels is None:
-            with torch.no_grad():
-                labels = model(images).argmax(dim=1)
-        low, high, moved = images - self.epsilon, images + self.epsilon, images
-        if self.random_start:
-            moved = sign_step(images, uniform_noise(images, seeds).to(images), self.epsilon)
+            labels = model.logits(images).argmax(dim=1)
+        moved = self._start(images, seeds)
         for _ in range(self.steps):
-            signs = input_gradient(model, moved, labels)[0].sign_()
-            moved = sign_step(moved, signs, self.epsilon / 4).clamp_(low, high)
+            moved = self._step(images, moved, model.gradient(moved, labels, log_odds_against)[0])
         return moved
+
+    def withstanding(
+        self, model: Model, images: Tensor, labels: Tensor, seeds: Sequence[int]
+    ) -> Tensor:
+        """The rows that keep their label at every step. A fooled image is attacked no further."""
+        rows, moved = torch.arange(len(images), device=images.device), self._start(images, seeds)
+        for _ in range(self.steps):
+            gradient, logits = model.gradient(moved, labels[rows], log_odds_against)
+            moved = self._step(images, moved, gradient)
+            if not (kept := logits.argmax(dim=1) == labels[rows]).all():
+                rows, images, moved = rows[kept], images[kept], moved[kept]
+            if not len(rows):
+                return rows
+        return rows[model.logits(moved, scratch=True).argmax(dim=1) == labels[rows]]
+
+    def _start(self, images: Tensor, seeds: Sequence[int]) -> Tensor:
+        if not self.random_start:
+            return images
+        return sign_step(images, uniform_noise(images, seeds).to(images), self.epsilon)
+
+    def _step(self, images: Tensor, moved: Tensor, gradient: Tensor) -> Tensor:
+        stepped = sign_step(moved, gradient.sign_(), self.epsilon / 4)
+        return stepped.clamp_(images - self.epsilon, images + self.epsilon)

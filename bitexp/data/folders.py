@@ -8,6 +8,7 @@ from pathlib import Path
 from bitexp.data.class_names import group_spellings
 from bitexp.data.imagenet import tidy_name, wnid_of
 from bitexp.data.label_list import read_labels
+from bitexp.data.labelled import Source, split_sources
 from bitexp.data.layout import Side, files_under, read_side, side_folders
 from bitexp.data.pictures import Picture, check_pictures, is_image
 from bitexp.data.splits import hold_out
@@ -17,15 +18,6 @@ from bitexp.store import Store, digest
 _UNLABELLED = "images"
 # Class -> its folders, or its image files.
 Places = dict[str, list[Path]]
-
-
-@dataclass(frozen=True)
-class Source:
-    """An image with its class and its side of the split."""
-
-    picture: Picture
-    label: str
-    is_test: bool
 
 
 class ImageFolder:
@@ -44,7 +36,8 @@ class ImageFolder:
         self._ignored += [path for side in sides for path in side.passed_over]
         self._sides = _places_of_classes(sides)
         self._merge_spellings()
-        if len(sides) == 2:
+        self.has_own_split = len(sides) == 2
+        if self.has_own_split:
             self._match_test_classes(folders[1])
         self.classes = sorted({name for side in self._sides for name in side})
 
@@ -97,20 +90,16 @@ class ImageFolder:
             self.notes.append(f"Passed over, as not images of a class: {names}")
         paths, labels, sides = zip(*listed, strict=True)
         pictures = check_pictures(paths, store)
-        if len(self._sides) == 1:
-            sides = tuple(hold_out(labels, [picture.digest for picture in pictures], seed))
-        sources = list(map(Source, pictures, labels, map(bool, sides)))
-        tested = {s.picture.digest: s.picture.path for s in sources if s.is_test}
-        twins = [s.picture for s in sources if not s.is_test and s.picture.digest in tested]
-        if twins and not drop_duplicates:
-            raise InputError(
-                "the same file is on both sides of the split: "
-                f"{listing(f'{p.path} = {tested[p.digest]}' for p in twins)}; "
-                "remove one, or pass --drop-duplicates true"
-            )
-        if twins:
-            self.notes.append(f"Left out {len(twins)} training files that are also test files.")
-        return [s for s in sources if s.is_test or s.picture.digest not in tested]
+        sources, notes = split_sources(
+            pictures,
+            labels,
+            [printable(str(path.relative_to(self.root))) for path in paths],
+            list(map(bool, sides)) if self.has_own_split else None,
+            seed=seed,
+            drop_duplicates=drop_duplicates,
+        )
+        self.notes += notes
+        return sources
 
     def _sample(self, label: str, side: int, seed: int, limit: int | None) -> list[Path]:
         files = []
@@ -139,11 +128,3 @@ def _places_of_classes(sides: list[Side]) -> list[Places]:
             places.setdefault(labels.get(image, _UNLABELLED), []).append(image)
         found.append(places)
     return found
-
-
-def for_validation(sources: list[Source], seed: int) -> list[Source]:
-    """The training side alone, a fifth of it standing in for the test side."""
-    training = [source for source in sources if not source.is_test]
-    labels, digests = [s.label for s in training], [s.picture.digest for s in training]
-    held = hold_out(labels, digests, seed, "validation")
-    return [Source(s.picture, s.label, bool(h)) for s, h in zip(training, held, strict=True)]

@@ -68,7 +68,7 @@ def check_pictures(paths: Sequence[Path], store: Store) -> list[Picture]:
                 return _Fault(path, "over 1 GiB" if path.is_file() else "no such file")
             content = path.read_bytes()
             picture = Picture(str(path), digest_bytes(content))
-            key = make_key("image", picture.digest)
+            key = make_key("image", file=picture.digest)
             if key in store:
                 return picture
             _decode(content)

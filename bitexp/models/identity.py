@@ -1,12 +1,11 @@
 """Digests that tell models apart, so that none is answered from another's cache."""
 
-import inspect
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bitexp.models.published import digest_code
 from bitexp.models.tracing import Call
 from bitexp.store import digest, digest_bytes
 
@@ -24,7 +23,7 @@ def weights_digest(network: nn.Module) -> str:
 def behaviour_digest(network: nn.Module, calls: list[Call]) -> str:
     """A digest of what the network does with its weights.
 
-    The traced calls cover the way that the probe's images took. The modules' source and plain
+    The traced calls cover the way that the probe's images took. The modules' code and plain
     attributes cover branches that they did not take.
     """
     stored = {id(value): name for name, value in network.state_dict(keep_vars=True).items()}
@@ -44,21 +43,4 @@ def behaviour_digest(network: nn.Module, calls: list[Call]) -> str:
         [call.operation, described(call.args), {k: described(v) for k, v in call.kwargs.items()}]
         for call in calls
     ]
-    kinds = dict.fromkeys(type(module) for module in network.modules())
-    return digest(graph, list(map(_source, kinds)), list(map(_attributes, network.modules())))
-
-
-def _source(kind: type[nn.Module]) -> str:
-    # torch's own layers are covered by their calls, and a class typed at a prompt has no source.
-    if not kind.__module__.startswith("torch."):
-        with suppress(OSError, TypeError):
-            return inspect.getsource(kind.forward)
-    return kind.__name__
-
-
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in vars(module).items()
-        if isinstance(value, int | float | str) and name != "training" and name[0] != "_"
-    }
+    return digest(graph, digest_code(network))

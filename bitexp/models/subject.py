@@ -20,7 +20,7 @@ from bitexp.models.folding import LinearAsConvolution, folded, has_token_layers
 from bitexp.models.head import Head, find_head
 from bitexp.models.host import plain_arithmetic
 from bitexp.models.layer_names import choose_site, choose_taps, deepest
-from bitexp.models.layers import GATES, Site, Tap, find_latent, find_taps
+from bitexp.models.layers import Site, Tap, find_latent, find_taps
 from bitexp.models.probing import Probe, probe
 from bitexp.models.readings import Reader, Reading
 from bitexp.store import digest
@@ -44,6 +44,11 @@ def _with_a_channel(images: Tensor) -> Tensor:
 
 def _flattened(images: Tensor) -> Tensor:
     return images.flatten(1)
+
+
+def _takes_rows(network: nn.Module, values: int) -> bool:
+    """Whether the network has a linear layer over whole images."""
+    return any(parameter.shape[1:] == (values,) for parameter in network.parameters())
 
 
 class Subject:
@@ -81,7 +86,7 @@ class Subject:
             arrangements.append(_channels_first)
         if example.ndim == 3:
             arrangements.append(_with_a_channel)
-        if example.ndim > 2 and self.takes_rows(self._network, self._image_values):
+        if example.ndim > 2 and _takes_rows(self._network, self._image_values):
             arrangements.append(_flattened)
         for self._arrange in arrangements:
             try:
@@ -93,11 +98,10 @@ class Subject:
             hint += "; a pt2 model needs a contiguous input_example of two or more rows"
         raise ShapeError(f"{errors[0]}{hint}") from errors[0].__cause__
 
-    @staticmethod
-    def takes_rows(network: nn.Module, values: int) -> bool:
-        """Whether the network starts with a linear layer over whole images."""
-        first = next(network.parameters(), None)
-        return first is not None and first.shape[1:] == (values,)
+    @property
+    def moves_channels(self) -> bool:
+        """Whether the images have their channels last, and the model takes them first."""
+        return self._arrange is _channels_first
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -297,9 +301,8 @@ class Subject:
         """The bits of taps and the units of sites, from one pass that stops once it has them."""
         # Folding changes or removes what convolutions and batch norms give.
         outputs = [each for each in wanted if isinstance(each, Site) and not each.is_input]
-        is_exact = all(site.address[0] in GATES or site == self.latent for site in outputs)
-        keeps_its_call = not any(site.address[0] == "batch_norm" for site in outputs)
-        network = self._fast if is_exact and keeps_its_call else self._network
+        is_folded_away = any(site.address[0] in ("conv2d", "batch_norm") for site in outputs)
+        network = self._network if is_folded_away else self._fast
         with self._running(), torch.no_grad():
             inputs, result = self._padded(self._inputs(pixels)), None
             reader = Reader(wanted, len(pixels), len(inputs), stop=not logits)

@@ -9,16 +9,19 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.seed import isolate_rng
 
 
 @contextmanager
 def quiet_trainer(device: str) -> Iterator[Trainer]:
+    """A Trainer for one job on one device."""
     where = torch.device(device)
     logger = logging.getLogger("lightning.pytorch")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings():
+        # After seed_everything, every Trainer run would set the process's seeds again.
+        with warnings.catch_warnings(), isolate_rng(include_cuda=False):
             warnings.filterwarnings("ignore", module="lightning")
             trainer = Trainer(
                 accelerator=where.type,

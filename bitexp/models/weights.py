@@ -33,14 +33,19 @@ def split_selector(text: str) -> tuple[Path, str | None]:
 
 @dataclass(frozen=True)
 class Weights:
-    """The tensors of a file, or those of the part of it that ``selector`` names."""
+    """The tensors of a file, or those of the part of it that ``selector`` names.
+
+    ``is_verified`` says that the caller checks what is loaded against a digest, so that the file
+    may hold other tensors too.
+    """
 
     path: Path
     selector: str | None
     tensors: dict[str, Tensor]
+    is_verified: bool = False
 
     @classmethod
-    def read(cls, text: str | Path) -> "Weights":
+    def read(cls, text: str | Path, *, is_verified: bool = False) -> "Weights":
         """Reads ``file`` or ``file#selector``."""
         path, selector = split_selector(str(text))
         if not path.is_file():
@@ -49,7 +54,8 @@ class Weights:
         tensors = {_uncompiled(name): tensor for name, tensor in stored.items()}
         if len(tensors) < len(stored):
             raise InputError(f"{path} holds a network both compiled and not; save one alone")
-        return cls(path, selector, _selected(tensors, selector) if selector else tensors)
+        tensors = _selected(tensors, selector) if selector else tensors
+        return cls(path, selector, tensors, is_verified)
 
     def load_into(self, model: nn.Module, *, aliases: Mapping[str, str] | None = None) -> bool:
         """Loads every weight, and returns whether the model's head had to be replaced.
@@ -97,7 +103,7 @@ class Weights:
             if (tensor.data_ptr(), tensor.shape) not in loaded
             and not _is_bookkeeping(name, outside, classes)
         ]
-        if not lost:
+        if not lost or self.is_verified:
             return
         selectors = [_as_selector(prefix) for prefix in prefixes if prefix]
         if any(name.startswith(tuple(prefixes[1:])) for name in lost) and selectors:

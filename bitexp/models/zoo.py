@@ -35,12 +35,13 @@ def is_model_folder(name: str) -> bool:
     return any((Path(name).expanduser() / file).is_file() for file in ("MLmodel", "config.json"))
 
 
-def fetch(name: str, weights: str | None) -> Published:
+def fetch(name: str, weights: str | None, *, is_verified: bool = False) -> Published:
     """The named model, with its published weights or those of ``file`` or ``file#selector``."""
     try:
         # Initialising layers draws random numbers, which are not ours to use up.
         with _silence(), torch.random.fork_rng(devices=[]):
-            return _from_source(name, Weights.read(weights) if weights else None)
+            tensors = Weights.read(weights, is_verified=is_verified) if weights else None
+            return _from_source(name, tensors)
     except InputError:
         raise
     except Exception as error:

@@ -1,0 +1,1 @@
+"""The one way from images to bits, units and outcomes, for functions and sweeps alike."""

@@ -1,0 +1,119 @@
+"""Where the pipeline keeps what it finds for each image: in memory, or in the cache on disk."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from bitexp.store import Store, digest, make_key
+
+Arrays = Mapping[str, np.ndarray]
+
+
+class Column(Protocol):
+    """One kind of result. Each array has a row for each image, which a text names."""
+
+    def __contains__(self, row: str) -> bool: ...
+
+    def put(self, rows: Sequence[str], arrays: Arrays) -> None:
+        """Keeps the arrays' rows."""
+
+    def get(self, rows: Sequence[str]) -> dict[str, np.ndarray]:
+        """The arrays of rows that were put, as copies."""
+
+
+class ImageStore(Protocol):
+    """The results of one model."""
+
+    def column(self, kind: str, **parts: Any) -> Column:
+        """The results of a kind that the parts decide, besides the model and the image."""
+
+
+class GrowingRows:
+    """An array that grows in place, so that it never needs twice its size."""
+
+    def __init__(self, like: np.ndarray) -> None:
+        self._shape, self._dtype, self._bytes = like.shape[1:], like.dtype, bytearray()
+
+    def append(self, rows: np.ndarray) -> None:
+        """Adds rows at the end."""
+        self._bytes += np.ascontiguousarray(rows, self._dtype).data.cast("B")
+
+    def array(self) -> np.ndarray:
+        """A view of the rows. It must be let go before more are added."""
+        return np.frombuffer(self._bytes, self._dtype).reshape(-1, *self._shape)
+
+
+class _MemoryColumn:
+    def __init__(self, *, keeps: bool) -> None:
+        self._keeps, self._count = keeps, 0
+        self._places: dict[str, int] = {}
+        self._arrays: dict[str, GrowingRows] = {}
+
+    def __contains__(self, row: str) -> bool:
+        return row in self._places
+
+    def put(self, rows: Sequence[str], arrays: Arrays) -> None:
+        if self._keeps:
+            for name, array in arrays.items():
+                self._arrays.setdefault(name, GrowingRows(array)).append(array)
+            self._places |= {row: place for place, row in enumerate(rows, self._count)}
+            self._count += len(rows)
+
+    def get(self, rows: Sequence[str]) -> dict[str, np.ndarray]:
+        places = np.array([self._places[row] for row in rows])
+        return {name: kept.array()[places] for name, kept in self._arrays.items()}
+
+
+@dataclass(frozen=True)
+class MemoryImageStore:
+    """Lasts for one call. Attacked images are not kept, since nothing asks for them twice."""
+
+    _columns: dict[str, _MemoryColumn] = field(default_factory=dict)
+
+    def column(self, kind: str, **parts: Any) -> Column:
+        """The results of a kind that the parts decide."""
+        return self._columns.setdefault(digest(kind, parts), _MemoryColumn(keeps=kind != "attack"))
+
+
+@dataclass(frozen=True)
+class _CachedColumn:
+    store: Store
+    kind: str
+    parts_digest: str
+
+    def _key(self, row: str) -> str:
+        return make_key(self.kind, column=self.parts_digest, image=row)
+
+    def __contains__(self, row: str) -> bool:
+        return self._key(row) in self.store
+
+    def put(self, rows: Sequence[str], arrays: Arrays) -> None:
+        for index, row in enumerate(rows):
+            entry = {name: array[index : index + 1] for name, array in arrays.items()}
+            self.store.put(self._key(row), entry)
+
+    def get(self, rows: Sequence[str]) -> dict[str, np.ndarray]:
+        arrays: dict[str, np.ndarray] = {}
+        for index, row in enumerate(rows):
+            for name, values in self.store.get(self._key(row))[0].items():
+                if not index:
+                    arrays[name] = np.empty((len(rows), *values.shape[1:]), values.dtype)
+                arrays[name][index] = values[0]
+        return arrays
+
+
+@dataclass(frozen=True)
+class CachedImageStore:
+    """Entries of the cache, which later sweeps and other processes share.
+
+    ``model`` is a digest of the model and of how images are framed for it.
+    """
+
+    store: Store
+    model: str
+
+    def column(self, kind: str, **parts: Any) -> Column:
+        """The results of a kind that the parts decide."""
+        return _CachedColumn(self.store, kind, digest(self.model, parts))

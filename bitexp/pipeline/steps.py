@@ -1,0 +1,244 @@
+"""Load, attack, read and keep: the steps that every way in shares."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bitexp.analysis.views import Twins, View
+from bitexp.attacks.base import Attack, image_seeds, matched_noise, run_attack
+from bitexp.attacks.robustness import Outcomes, fgsm_outcomes, pgd_outcomes
+from bitexp.bits.packed import Bits
+from bitexp.data.framing import Framing
+from bitexp.data.labelled import AnyPicture, load_pixels
+from bitexp.data.scaling import unit_range
+from bitexp.errors import NotApplicableError
+from bitexp.models.layers import Site, Tap
+from bitexp.models.subject import Subject
+from bitexp.pipeline.image_stores import Column, ImageStore
+from bitexp.pipeline.variants import CLEAN, Variant
+from bitexp.threads import prefetched, spans
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The model's prediction and its confidence, and the image's distance from the clean one."""
+
+    def parts(self) -> dict[str, Any]:
+        """What tells it from other quantities, for a key."""
+        return {"verdict": True}
+
+
+VERDICT = Verdict()
+Quantity = Tap | Site | Verdict
+Step = Callable[[], None]
+
+
+def run_in_turn(steps: Iterable[Step], count: int, device: str) -> None:
+    """The plainest loop."""
+    for step in steps:
+        step()
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Computes what the ``store`` lacks, and answers from it.
+
+    ``model`` gives the subject in a precision. Bits and units are read in ``precision``; attacks
+    always run in float32. ``loop`` runs the steps of a pass, given their number and their device.
+    """
+
+    model: Callable[[str], Subject]
+    store: ImageStore
+    framing: Framing | None = None
+    seed: int = 0
+    precision: str = "float32"
+    loop: Callable[[Iterable[Step], int, str], None] = run_in_turn
+
+    @property
+    def subject(self) -> Subject:
+        """The model under study, in float32."""
+        return self.model("float32")
+
+    def _column(self, variant: Variant, quantity: Quantity) -> Column:
+        parts = variant.parts(self.seed) | quantity.parts()
+        return self.store.column("features", precision=self.precision, **parts)
+
+    def lacking(
+        self,
+        pictures: Iterable[AnyPicture],
+        variants: Sequence[Variant],
+        wanted: Sequence[Quantity],
+    ) -> list[AnyPicture]:
+        """The distinct pictures for which the store lacks some quantity of some variant."""
+        columns = [(variant, self._column(variant, each)) for variant in variants for each in wanted]
+        return [
+            picture
+            for picture in {picture.digest: picture for picture in pictures}.values()
+            if any(v.covers(picture) and v.row(picture) not in column for v, column in columns)
+        ]
+
+    def fill(
+        self,
+        pictures: Iterable[AnyPicture],
+        variants: Sequence[Variant],
+        wanted: Sequence[Quantity],
+    ) -> None:
+        """Computes what is lacking. An image is loaded once, and one pass reads all of a variant."""
+        missing = self.lacking(pictures, variants, wanted)
+        self._each_batch(missing, partial(self._fill_batch, variants, wanted))
+
+    def _each_batch(
+        self, pictures: list[AnyPicture], step: Callable[[list[AnyPicture], Tensor], None]
+    ) -> None:
+        if not pictures:
+            return
+        subject = self.subject
+        groups = [pictures[span] for span in spans(len(pictures), subject.batch_size)]
+        steps = prefetched(
+            lambda group: partial(step, group, load_pixels(group, self.framing)), groups
+        )
+        with subject.in_use():
+            self.loop(steps, len(groups), str(subject.device))
+
+    def _fill_batch(
+        self,
+        variants: Sequence[Variant],
+        wanted: Sequence[Quantity],
+        pictures: list[AnyPicture],
+        clean: Tensor,
+    ) -> None:
+        attacked: dict[Attack, Tensor] = {}
+        for variant in variants:
+            # With one variant, all of them are known to lack it.
+            missing = self.lacking(pictures, [variant], wanted) if variants[1:] else pictures
+            if not missing:
+                continue
+            images = clean
+            if variant.attack:
+                stored = variant.attack.stored_form
+                if stored not in attacked:
+                    attacked[stored] = self._attacked(stored, pictures, clean)
+                images = variant.attack.derive(clean, attacked[stored])
+            digests = {picture.digest for picture in missing}
+            rows = [row for row, picture in enumerate(pictures) if picture.digest in digests]
+            images, originals = images[rows], clean[rows]
+            if variant.supplied is not None:
+                images = load_pixels([variant.supplied[p.digest] for p in missing], self.framing)
+            if variant.noise:
+                images = matched_noise(originals, images, image_seeds(originals, self.seed, "noise"))
+            self._read(variant, wanted, missing, images, originals)
+
+    def _attacked(self, attack: Attack, pictures: list[AnyPicture], clean: Tensor) -> Tensor:
+        """The attack's images, which cost enough to be kept. A failed attack changes nothing."""
+        column = self.store.column("attack", seed=self.seed, **attack.parts())
+        digests, images = np.array([picture.digest for picture in pictures]), clean.clone()
+        is_kept = np.array([digest in column for digest in digests])
+        if is_kept.any():
+            images[is_kept] = torch.from_numpy(column.get(digests[is_kept].tolist())["pixels"])
+        if not is_kept.all():
+            originals = clean[~is_kept]
+            seeds = image_seeds(originals, self.seed, "attack")
+            images[~is_kept] = made = run_attack(attack, self.subject, originals, seeds).images
+            column.put(digests[~is_kept].tolist(), {"pixels": made.numpy()})
+        return images
+
+    def _read(
+        self,
+        variant: Variant,
+        wanted: Sequence[Quantity],
+        pictures: list[AnyPicture],
+        images: Tensor,
+        clean: Tensor,
+    ) -> None:
+        places = [each for each in dict.fromkeys(wanted) if not isinstance(each, Verdict)]
+        reading = self.model(self.precision).read(images, places, logits=VERDICT in wanted)
+        found: dict[Quantity, dict[str, np.ndarray]] = {}
+        found |= {tap: {"bits": bits.packed} for tap, bits in reading.bits.items()}
+        found |= {site: {"units": units} for site, units in reading.units.items()}
+        if reading.logits is not None:
+            confidence, prediction = reading.logits.cpu().double().softmax(dim=1).max(dim=1)
+            distance = (unit_range(images) - unit_range(clean)).flatten(1).norm(dim=1)
+            verdict = {"prediction": prediction, "confidence": confidence, "distance": distance}
+            found[VERDICT] = {name: values.numpy() for name, values in verdict.items()}
+        for quantity, arrays in found.items():
+            self._column(variant, quantity).put(list(map(variant.row, pictures)), arrays)
+
+    def _get(
+        self, pictures: Sequence[AnyPicture], variant: Variant, quantity: Quantity
+    ) -> dict[str, np.ndarray]:
+        covered = [row for row, picture in enumerate(pictures) if variant.covers(picture)]
+        if len(covered) == len(pictures):
+            return self._column(variant, quantity).get(list(map(variant.row, pictures)))
+        # An image without a supplied twin stands in for it, and so counts as unchanged.
+        arrays = self._get(pictures, CLEAN, quantity)
+        twins = self._get([pictures[row] for row in covered], variant, quantity) if covered else {}
+        for name, values in twins.items():
+            arrays[name][covered] = values
+        return arrays
+
+    def bits(self, pictures: Sequence[AnyPicture], tap: Tap, variant: Variant = CLEAN) -> Bits:
+        """A tap's bits, which must have been filled."""
+        return Bits(self._get(pictures, variant, tap)["bits"], tap.size, tap.layout)
+
+    def units(self, pictures: Sequence[AnyPicture], site: Site) -> np.ndarray:
+        """``[image, unit]`` values of the clean images at a site."""
+        self.fill(pictures, [CLEAN], [site])
+        return self._get(pictures, CLEAN, site)["units"]
+
+    def predictions(self, pictures: Sequence[AnyPicture]) -> np.ndarray:
+        """The output that the model picks for each clean image."""
+        self.fill(pictures, [CLEAN], [VERDICT])
+        return self._get(pictures, CLEAN, VERDICT)["prediction"]
+
+    def view(
+        self, pictures: Sequence[AnyPicture], tap: Tap, latent: Site, variant: Variant = CLEAN
+    ) -> View:
+        """What detection needs of one variant. The tap, latent and verdict must be filled."""
+        return View(
+            self.bits(pictures, tap, variant),
+            self._get(pictures, variant, latent)["units"],
+            **self._get(pictures, variant, VERDICT),
+        )
+
+    def twins(
+        self, pictures: Sequence[AnyPicture], tap: Tap, latent: Site, variant: Variant
+    ) -> Twins:
+        """The views of an attacked variant and of its noise twin."""
+        attacked, noise = (self.view(pictures, tap, latent, v) for v in variant.with_noise_twin())
+        return Twins(attacked, noise, np.array(list(map(variant.covers, pictures))))
+
+    def outcomes(
+        self,
+        attack: str,
+        pictures: Sequence[AnyPicture],
+        labels: np.ndarray,
+        epsilons: Sequence[float],
+    ) -> Outcomes:
+        """Which images withstand ``fgsm`` or ``pgd`` at each epsilon."""
+        column = self.store.column("robustness", attack=attack, epsilons=epsilons, seed=self.seed)
+        run: Any = {"fgsm": fgsm_outcomes, "pgd": partial(pgd_outcomes, seed=self.seed)}[attack]
+        # Copies of an image may have different labels.
+        rows = [f"{picture.digest} {label}" for picture, label in zip(pictures, labels, strict=True)]
+        missing = list({row: index for index, row in enumerate(rows) if row not in column}.values())
+        waiting = iter(missing)
+
+        def step(group: list[AnyPicture], pixels: Tensor) -> None:
+            own = [next(waiting) for _ in group]
+            outcomes = run(self.subject, pixels, labels[own], epsilons)
+            column.put([rows[index] for index in own], outcomes._asdict())
+
+        self._each_batch([pictures[index] for index in missing], step)
+        return Outcomes(**column.get(rows))
+
+
+def latent_for_detection(subject: Subject) -> Site:
+    """Where the embedding is read. A model on which attacks cannot be detected is refused."""
+    subject.require_logits()
+    if subject.latent is None:
+        raise NotApplicableError("the model has no hidden layer to read an embedding from")
+    return subject.latent
