@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from bitexp.bits.packed import Bits as Bits
     from bitexp.bits.rdm import hamming_rdm as hamming_rdm
     from bitexp.bits.selection import select_bits as select_bits
+    from bitexp.bits.similarity import layer_similarity as layer_similarity
     from bitexp.callback import BitexpCallback as BitexpCallback
     from bitexp.errors import InputError as InputError
     from bitexp.errors import SweepError as SweepError
@@ -44,6 +45,7 @@ _HOMES = {
     "fiedler_sweep": "api",
     "hamming_rdm": "bits.rdm",
     "hessian_correlation": "models.head",
+    "layer_similarity": "bits.similarity",
     "load_detector": "api",
     "pgd_accuracy": "attacks.robustness",
     "redraw_report": "api",

@@ -3,52 +3,71 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
-from numba.extending import intrinsic
 
+from bitexp.bits.hamming import COLUMNS_AT_ONCE, fill_distances
 from bitexp.bits.packed import as_bits
+from bitexp.borrow import as_array
+from bitexp.errors import InputError
 from bitexp.threads import parallel_map, spans
 
-_ROWS_AT_ONCE, _COLUMNS_AT_ONCE, _WORDS_AT_ONCE = 32, 256, 16
+# As a share of the largest distance. Distances from float32 products are this far off at zero.
+_ROUNDING = 2e-3
 
 
 def hamming_rdm(bits: Any) -> np.ndarray:
     """The share of bits in which each pair of images differs, as a square matrix."""
     bits = as_bits(bits)
     words, rdm = bits.words, np.empty((len(bits), len(bits)))
-    by_word = np.ascontiguousarray(words.T)
+    # The last columns have the most rows above them, so they go first to keep the threads even.
     parallel_map(
-        lambda s: _distances(words[s], by_word, bits.size, rdm[s]), spans(len(bits), _ROWS_AT_ONCE)
+        lambda columns: fill_distances(words, bits.size, columns.start, columns.stop, rdm),
+        reversed(spans(len(bits), COLUMNS_AT_ONCE)),
     )
     return rdm
 
 
-@intrinsic
-def _ones(_: Any, word: Any) -> Any:
-    return word(word), lambda context, builder, signature, values: builder.ctpop(values[0])
+def as_rdm(matrix: Any) -> np.ndarray:
+    """A checked float64 copy of a user's distances, divided by the largest if that is above 1."""
+    array = as_array(matrix)
+    if array.ndim != 2 or array.shape[0] != array.shape[1] or not array.size:
+        hint = "; expand condensed distances with SciPy's squareform" if array.ndim == 1 else ""
+        raise InputError(f"an RDM must be a square matrix, not of shape {array.shape}{hint}")
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"an RDM must hold real numbers, not {array.dtype}")
+    rdm = array.astype(np.float64)
+    if not np.isfinite(rdm).all():
+        raise InputError("the RDM holds NaN or infinity")
+    tolerance = _ROUNDING * np.abs(rdm).max()
+    if np.abs(rdm - rdm.T).max() > tolerance:
+        raise InputError("an RDM must be symmetric")
+    if np.abs(rdm.diagonal()).max() > tolerance:
+        raise InputError("an RDM must have a zero diagonal; for similarities, pass 1 - similarity")
+    if rdm.min() < -tolerance:
+        raise InputError(f"an RDM cannot hold negative distances, such as {rdm.min():.3g}")
+    rdm = np.maximum(rdm + rdm.T, 0) / 2
+    np.fill_diagonal(rdm, 0)
+    return rdm / max(rdm.max(), 1)
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
-def _distances(rows: np.ndarray, by_word: np.ndarray, size: int, out: np.ndarray) -> None:
-    words, images = by_word.shape
-    counts = np.empty((len(rows), _COLUMNS_AT_ONCE), np.uint64)
-    for left in range(0, images, _COLUMNS_AT_ONCE):
-        right = min(left + _COLUMNS_AT_ONCE, images)
-        counts[:] = 0
-        for first in range(0, words, _WORDS_AT_ONCE):
-            for i in range(len(rows)):
-                count = counts[i]
-                for w in range(first, min(first + _WORDS_AT_ONCE, words)):
-                    word, others = rows[i, w], by_word[w, left:right]
-                    for j in range(right - left):
-                        count[j] += _ones(word ^ others[j])  # type: ignore[call-arg]
-        for i in range(len(rows)):
-            count, target = counts[i], out[i, left:right]
-            for j in range(right - left):
-                target[j] = count[j] / size
+def double_centre(rdm: np.ndarray, *, unbiased: bool = False) -> np.ndarray:
+    """Makes every row and column of a symmetric matrix sum to zero, in place, and returns it.
+
+    ``unbiased`` leaves the diagonal out, which must be zero: the U-centring of Szekely and Rizzo.
+    """
+    images, sums = len(rdm), rdm.sum(axis=1)
+    if unbiased:
+        offsets = (sums - sums.sum() / (2 * (images - 1))) / (images - 2)
+    else:
+        offsets = (sums - sums.mean() / 2) / images
+    rdm -= offsets
+    rdm -= offsets[:, None]
+    if unbiased:
+        np.fill_diagonal(rdm, 0)
+    return rdm
 
 
 def cosine_rdm(embeddings: np.ndarray) -> np.ndarray:
+    """One minus the cosine between each pair of rows, as a square matrix."""
     from sklearn.metrics.pairwise import cosine_distances
 
     return cosine_distances(embeddings.astype(np.float64))
@@ -60,7 +79,7 @@ def compare_rdms(first: np.ndarray, second: np.ndarray) -> dict[str, float]:
 
     upper = np.triu_indices(len(first), 1)
     pairs = np.stack([first[upper], second[upper]])
-    a, b = (m - m.mean(axis=0) - m.mean(axis=1, keepdims=True) + m.mean() for m in (first, second))
+    a, b = (double_centre(rdm.astype(np.float64)) for rdm in (first, second))
     with np.errstate(invalid="ignore", divide="ignore"):
         return {
             "pearson": np.corrcoef(pairs)[0, 1],
