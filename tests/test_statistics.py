@@ -9,11 +9,11 @@ from sklearn.covariance import LedoitWolf
 from sklearn.feature_selection import f_classif
 
 from bitexp.analysis.baselines import Mahalanobis
-from bitexp.analysis.ranking import resampled_measures, weighted_measures
+from bitexp.analysis.ranking import MEASURES, resampled_measures, weighted_measures, with_interval
 from bitexp.analysis.sharing import informative_units
 from bitexp.records import Record
 from bitexp.reports.claims import claims
-from bitexp.reports.statistics import difference, holm, mean_interval, spearman
+from bitexp.reports.statistics import difference, holm, mean_interval, spearman, stronger_predictor
 
 seeds = st.integers(0, 2**16)
 
@@ -104,6 +104,50 @@ def test_the_bootstrap_resamples_sources_not_images():
     assert set(
         resampled_measures(truth, np.where(sources % 2, 1.0, -1.0), sources, 0)["accuracy"]
     ) == {0.5}
+
+
+def interval(values):
+    return tuple(with_interval("measure", values).values())
+
+
+@given(seeds, st.integers(2, 40), st.sampled_from([-9, -3, 0, 2, 9]), st.booleans())
+def test_every_interval_holds_its_estimate(seed, pairs, separation, twins):
+    rng, truth = np.random.default_rng(seed), np.arange(2 * pairs) % 2 == 0
+    sources = np.arange(2 * pairs) // (2 if twins else 1)
+    scores = rng.normal(size=(2, 2 * pairs)) + np.outer([separation, 9], truth - 0.5)
+    first, second = (resampled_measures(truth, each.round(1), sources, seed) for each in scores)
+    for name in MEASURES:
+        estimate, low, high = interval(first[name])
+        assert 0 <= low <= estimate <= high <= 1
+        estimate, low, high = interval(first[name] - second[name])
+        assert -1 <= low <= estimate <= high <= 1
+
+
+# On 30 pairs a percentile interval covers a good detector's value about 88% of the time.
+@pytest.mark.parametrize(("separation", "least"), [(-6, 0.95), (-3, 0.95), (0, 0.85), (2, 0.8)])
+def test_the_interval_of_aupr_covers_the_populations_value(separation, least):
+    rng, truth = np.random.default_rng(0), np.arange(60) % 2 == 0
+    quantiles = stats.norm.ppf((np.arange(50_000) + 0.5) / 50_000)
+    population = metrics.average_precision_score(
+        np.repeat([True, False], 50_000), np.r_[quantiles + separation, quantiles]
+    )
+    covered = []
+    for seed in range(100):
+        scores = rng.normal(size=60) + separation * truth
+        estimate, low, high = interval(
+            resampled_measures(truth, scores, np.arange(60) // 2, seed)["aupr"]
+        )
+        assert estimate == pytest.approx(metrics.average_precision_score(truth, scores))
+        assert high - low < (0.05 if separation < 0 else 0.4)
+        covered.append(low <= population <= high)
+    assert np.mean(covered) >= least
+
+
+@given(seeds, st.integers(10, 25), st.sampled_from([0.01, 0.3, 10]))
+def test_the_interval_between_two_predictors_holds_its_estimate(seed, count, noise):
+    rng = np.random.default_rng(seed)
+    estimate = stronger_predictor(rng.normal(size=(count, 1)) + rng.normal(0, noise, (count, 3)))
+    assert estimate.low <= estimate.value <= estimate.high
 
 
 def test_mahalanobis_and_unit_selection_equal_their_references():

@@ -10,18 +10,22 @@ _RESAMPLES = 1000
 
 
 class Estimate(NamedTuple):
+    """A value, an interval that holds it, and the p-value of its test if it has one."""
+
     value: float
     low: float
     high: float
     p: float | None = None
 
     def verdict(self, expected_sign: int) -> str:
+        """What the interval says of a claim that the value has this sign."""
         if self.low <= 0 <= self.high:
             return "inconclusive"
         return "supported" if self.value * expected_sign > 0 else "contradicted"
 
 
 def mean_interval(values: np.ndarray) -> Estimate | None:
+    """The mean with its t-interval."""
     if len(values) < 2:
         return None
     half = stats.t.ppf(0.975, len(values) - 1) * values.std(ddof=1) / len(values) ** 0.5
@@ -44,6 +48,7 @@ def difference(values: np.ndarray, baseline: np.ndarray, level: float = 0.95) ->
 
 
 def holm(p_values: list[float]) -> list[float]:
+    """The p-values after Holm's correction for testing them all, in the same order."""
     order = np.argsort(p_values)
     stepped = np.maximum.accumulate(np.array(p_values)[order] * np.arange(len(order), 0, -1))
     return np.minimum(stepped, 1)[np.argsort(order)].tolist()
@@ -81,4 +86,7 @@ def stronger_predictor(triples: np.ndarray) -> Estimate | None:
     ranks = [stats.rankdata(column[rows], axis=1) for column in triples.T]
     with warnings.catch_warnings(action="ignore", category=stats.ConstantInputWarning):
         first, second = (np.abs(stats.pearsonr(r, ranks[2], axis=1).statistic) for r in ranks[:2])
-    return Estimate((first - second)[0], *np.nanpercentile((first - second)[1:], [2.5, 97.5]))
+    lead, resampled = first[0] - second[0], first[1:] - second[1:]
+    low, high = np.nanpercentile(resampled, [2.5, 97.5])
+    # Repeated rows and absolute values both bias the resamples, at times past the estimate.
+    return Estimate(lead, min(low, lead), max(high, lead))
