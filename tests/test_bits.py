@@ -16,6 +16,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from bitexp import BitDetector, Bits, InputError, fiedler_partition, hamming_rdm, select_bits
 from bitexp.analysis.partition import matched_hits, partition_records
+from bitexp.bits.fiedler import LAPLACIANS
 from bitexp.bits.rdm import compare_rdms
 
 seeds = st.integers(0, 2**16)
@@ -89,6 +90,12 @@ def test_rdm_equals_scipy(seed, rows, columns):
     )
 
 
+def test_rdm_of_long_rows_that_are_not_contiguous_equals_scipy():
+    matrix = random_bits(0, 134, 70_001)
+    expected = squareform(pdist(matrix[::2], "hamming"))
+    assert np.array_equal(hamming_rdm(Bits.from_array(matrix)[::2]), expected)
+
+
 def test_rdm_comparison_equals_rsatoolbox():
     first, second = (hamming_rdm(clustered(24, 90, 3, seed=seed)[0]) for seed in (1, 2))
     rdms = [rsatoolbox.rdm.RDMs(rdm[None]) for rdm in (first, second)]
@@ -104,25 +111,28 @@ def test_fiedler_vector_equals_a_dense_eigensolver(rows, groups, flips):
     matrix, _ = clustered(rows, 333, groups, flips)
     similarity = 1 - squareform(pdist(matrix, "hamming"))
     values, vectors = np.linalg.eigh(np.diag(similarity.sum(axis=1)) - similarity)
-    partition = fiedler_partition(matrix, groups)
+    partition = fiedler_partition(matrix, groups, laplacian="unnormalised")
     np.testing.assert_allclose(partition.eigenvalues, values[1:groups], rtol=1e-9)
     assert abs(partition.vector @ vectors[:, 1]) == pytest.approx(1, abs=1e-7)
     assert partition.gap == pytest.approx(1 - values[groups - 1] / values[groups], abs=1e-8)
     assert partition.vector.max() >= -partition.vector.min()
 
 
+@pytest.mark.parametrize("laplacian", LAPLACIANS)
 @pytest.mark.parametrize("groups", [2, 3, 4, 7])
-def test_partition_recovers_planted_groups(groups):
+def test_partition_recovers_planted_groups(groups, laplacian):
     matrix, labels = clustered(20 * groups, 500, groups, 0.1)
-    assert matched_hits(fiedler_partition(matrix, groups).labels, labels, groups).sum() == len(
-        labels
-    )
+    assert matched_hits(
+        fiedler_partition(matrix, groups, laplacian).labels, labels, groups
+    ).sum() == len(labels)
 
 
+@pytest.mark.parametrize("laplacian", LAPLACIANS)
 @pytest.mark.parametrize("rows", [10, 500])
-def test_identical_images_and_disconnected_graphs_are_flagged(rows):
-    assert fiedler_partition(np.ones((rows, 40))).degenerate
-    opposite = fiedler_partition(np.repeat([[0] * 40, [1] * 40], rows // 2, axis=0))
+def test_identical_images_and_disconnected_graphs_are_flagged(rows, laplacian):
+    assert fiedler_partition(np.ones((rows, 40)), 2, laplacian).degenerate
+    assert fiedler_partition(np.ones((rows, 40)), 3, laplacian).degenerate
+    opposite = fiedler_partition(np.repeat([[0] * 40, [1] * 40], rows // 2, axis=0), 2, laplacian)
     assert opposite.disconnected and not opposite.degenerate
     groups = np.arange(rows) % 2
     (record,) = partition_records(
@@ -131,15 +141,16 @@ def test_identical_images_and_disconnected_graphs_are_flagged(rows):
     assert record.metrics["fiedler_flagged"] == 1 and "arbitrary" in record.notes[0]
 
 
-def test_a_large_partition_needs_no_square_matrix():
-    matrix, labels = clustered(50_000, 256, 2, 0.1)
+@pytest.mark.parametrize("groups", [2, 8])
+def test_a_large_partition_needs_no_square_matrix(groups):
+    matrix, labels = clustered(50_000, 256, groups, 0.1)
     bits = Bits.from_array(matrix)
     fiedler_partition(bits[:500])
     tracemalloc.start()
-    found = fiedler_partition(bits).labels
+    found = fiedler_partition(bits, groups).labels
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert matched_hits(found, labels, 2).sum() == 50_000 and peak < 50e6
+    assert matched_hits(found, labels, groups).sum() == 50_000 and peak < 50e6
 
 
 def test_partition_selects_on_the_training_side_and_reports_chance():
