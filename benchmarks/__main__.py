@@ -19,6 +19,7 @@ STEPS = (
     "bits:chi_square",
     "bits:hamming",
     "bits:fiedler",
+    "bits:cka",
     "tracking:logging",
 )
 HEADER = (

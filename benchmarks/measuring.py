@@ -57,6 +57,7 @@ class Row:
     baselines: list[Contender]
     agree: Callable[[object, object], None]
     note: Callable[[float], str] = lambda seconds: ""
+    most_repeats: int | None = None
 
 
 def measure(row: Row, repeats: int) -> list[str]:
@@ -72,7 +73,7 @@ def measure(row: Row, repeats: int) -> list[str]:
     for baseline, answer in zip(row.baselines, answers[1:], strict=True):
         row.agree(answers[0], baseline.answer() if baseline.answer else answer)
     del answers
-    for _ in range(repeats):
+    for _ in range(min(repeats, row.most_repeats or repeats)):
         for contender, own in zip(contenders, times, strict=True):
             # Lets the last contender's threads stop spinning.
             time.sleep(0.2)
