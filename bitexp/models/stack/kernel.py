@@ -43,6 +43,8 @@ class SparseImages(NamedTuple):
 
 
 class Pass(NamedTuple):
+    """A network's settings in the types that the kernel takes. A threshold of 0 drops nothing."""
+
     width: int
     sigmoid: bool
     off_target: float
@@ -56,11 +58,13 @@ class Pass(NamedTuple):
 
 @compiled
 def padded(count: int, multiple: int) -> int:
+    """The count, rounded up to a multiple."""
     return (count + multiple - 1) // multiple * multiple
 
 
 @compiled
 def sparse_entries(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The ``entries`` and ``starts`` of ``SparseImages``, from ``[image, pixel]`` grey levels."""
     starts = np.zeros(len(images) + 1, np.int64)
     for i in range(len(images)):
         starts[i + 1] = starts[i] + padded(int(np.count_nonzero(images[i])), LANES)

@@ -10,6 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import models, overload, register_model
 
 # numba's own annotation keeps the typing context as an argument that callers would have to pass.
@@ -22,6 +23,8 @@ _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 
 
 class Lanes(types.Type):
+    """numba's type for sixteen float32 or uint32 values."""
+
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
         super().__init__(f"lanes({dtype})")
@@ -99,6 +102,8 @@ def item(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Asks for the cache line of ``array[index]`` ahead of its use."""
+
     def emit(builder: Any, data: Any, at: Any) -> None:
         address = builder.bitcast(builder.gep(data, [at]), cgutils.voidptr_t)
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(2), _INT(1))
@@ -108,6 +113,7 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def zeros(_: Any) -> Any:
+    """Sixteen float32 zeros."""
     return _emitting(Lanes(types.float32)(), lambda _: _FLOATS(None))
 
 
@@ -122,19 +128,40 @@ def multiply_add(_: Any, factor: Any, lanes: Any, addend: Any) -> Any:
 
 @intrinsic
 def compress(_: Any, lanes: Any, draws: Any, threshold: Any) -> Any:
-    """The non-zero lanes whose draw reaches the threshold, moved to the front; and their count."""
+    """The non-zero lanes whose draw reaches the threshold, moved to the front; and their count.
+
+    The lanes after those hold anything.
+    """
+    # LLVM's portable forms will not do: vector.compress gives wrong lanes on ARM with SVE, and
+    # masked.compressstore branches on every lane without AVX-512 and is microcoded on Zen 4.
+    features = cpu_target.target_context.codegen().magic_tuple()[-1]
+    to_front = _to_front_by_avx512 if "+avx512f" in features.split(",") else _to_front_by_lane
 
     def emit(builder: Any, values: Any, drawn: Any, least: Any) -> Any:
         keep = builder.and_(
             builder.icmp_unsigned("!=", values, _INTS(None)),
             builder.icmp_unsigned(">=", drawn, _spread(builder, least)),
         )
-        name = "llvm.experimental.vector.compress.v16i32"
-        kept = _call(builder, name, _INTS, values, keep, _INTS(None))
-        count = builder.ctpop(builder.bitcast(keep, ir.IntType(LANES)))
+        kept, count = to_front(builder, values, keep)
         return cgutils.make_anonymous_struct(builder, [kept, builder.zext(count, ir.IntType(64))])
 
     return _emitting(types.Tuple([lanes, types.int64])(lanes, draws, threshold), emit)
+
+
+def _to_front_by_avx512(builder: Any, values: Any, keep: Any) -> tuple[Any, Any]:
+    kept = _call(builder, "llvm.x86.avx512.mask.compress.v16i32", _INTS, values, _INTS(None), keep)
+    return kept, builder.ctpop(builder.bitcast(keep, ir.IntType(LANES)))
+
+
+def _to_front_by_lane(builder: Any, values: Any, keep: Any) -> tuple[Any, Any]:
+    """Writes every lane and moves on only after a kept one, so that nothing branches."""
+    scratch = cgutils.alloca_once(builder, _INTS)
+    slots = builder.bitcast(scratch, _INT.as_pointer())
+    count = ir.IntType(64)(0)
+    for lane in map(_INT, range(LANES)):
+        builder.store(builder.extract_element(values, lane), builder.gep(slots, [count]))
+        count = builder.add(count, builder.zext(builder.extract_element(keep, lane), count.type))
+    return builder.load(scratch), count
 
 
 def _define(operation: Any, on_ints: str, on_floats: str = "") -> None:

@@ -26,6 +26,7 @@ def mask_draw(unit: Any, key: Any) -> Any:
 
 @register_jitable
 def bias_corrections(step: Any) -> tuple[Any, Any]:
+    """The factors that unbias Adam's first and second moment after this many steps."""
     return 1 / (1 - 0.9**step), 1 / (1 - 0.999**step)
 
 
