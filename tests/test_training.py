@@ -62,6 +62,33 @@ def test_sparse_and_dense_forms_agree(data, changes, classes, device):
         np.testing.assert_allclose(ours.accuracies, theirs.accuracies, atol=0.005)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"learning_rate": 0.01},
+        {"batch_size": 100},
+        {"output": "sigmoid"},
+        {"targets": "binary"},
+        {"dropout_on": "hidden"},
+        {"stop_with_dropout": False},
+        {"stop_images": 20},
+        {"width": 7},
+        {"seed": 1, "rate": 0.3, "weight_decay": 0.1},
+    ],
+    ids=",".join,
+)
+def test_each_network_of_a_dense_stack_keeps_its_own_settings(data, changes):
+    form, common = DenseForm(*data, "cpu"), {"rate": 0.5}
+    first, stacked, alone = (
+        Network.initial(plan(**common | own), 784, 10) for own in ({}, changes, changes)
+    )
+    form.advance([first, stacked])
+    form.advance([alone])
+    np.testing.assert_allclose(stacked.state, alone.state, atol=3e-5)
+    assert stacked.losses == pytest.approx(alone.losses)
+    assert stacked.accuracies == pytest.approx(alone.accuracies)
+
+
 def test_training_equals_a_plain_torch_loop(data):
     form, network = SparseForm(*data), Network.initial(plan(weight_decay=0.001), 784, 10)
     network.snapshots["start"] = network.state[0].copy()

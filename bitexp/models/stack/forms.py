@@ -4,6 +4,7 @@ A CPU runs each network through the sparse kernel; a GPU runs the stack as dense
 Both take the same draws, so they differ only by rounding.
 """
 
+from collections import defaultdict
 from functools import cache
 
 import numpy as np
@@ -25,6 +26,7 @@ class Form:
         self.members = [np.flatnonzero(labels == c) for c in range(classes)]
 
     def advance(self, networks: list[Network]) -> None:
+        """Trains each network for one epoch under its own plan, and runs its stop check."""
         raise NotImplementedError
 
 
@@ -44,6 +46,8 @@ def _blocked_layout(pixels: int, width: int, classes: int) -> tuple[np.ndarray, 
 
 
 class SparseForm(Form):
+    """Each network alone through the compiled kernel, on the pool's threads."""
+
     def __init__(self, images: np.ndarray, labels: np.ndarray, classes: int) -> None:
         super().__init__(images, labels, classes)
         entries, starts = kernel.sparse_entries(images)
@@ -81,7 +85,7 @@ class SparseForm(Form):
 
 
 class DenseForm(Form):
-    """The networks of one call may differ only in rate, weight decay and replicate."""
+    """Batched products, one for each group of networks whose plans allow it."""
 
     def __init__(self, images: np.ndarray, labels: np.ndarray, classes: int, device: str) -> None:
         super().__init__(images, labels, classes)
@@ -90,6 +94,13 @@ class DenseForm(Form):
         self.is_class = torch.tensor(labels[:, None] == np.arange(classes), device=device)
 
     def advance(self, networks: list[Network]) -> None:
+        groups = defaultdict(list)
+        for network in networks:
+            groups[network.plan.shared()].append(network)
+        for group in groups.values():
+            self._advance_together(group)
+
+    def _advance_together(self, networks: list[Network]) -> None:
         plan, count = networks[0].plan, len(self.labels)
         draws = parallel_map(lambda network: network.draw_epoch(self.members), networks)
         weights, means, squares = self._tensor([n.state for n in networks]).unbind(1)
@@ -154,6 +165,7 @@ class DenseForm(Form):
 
 
 def best_form(images: np.ndarray, labels: np.ndarray, classes: int, device: str) -> Form:
+    """The faster form for the device."""
     if device == "cpu":
         return SparseForm(images, labels, classes)
     return DenseForm(images, labels, classes, device)

@@ -31,6 +31,7 @@ class NetworkStack(LightningModule):
         """Adam is part of the form's operation."""
 
     def training_step(self, _: int) -> None:
+        """One epoch of every live network."""
         self.form.advance(self.live)
         images = len(self.form.labels)
         retired = [network for network in self.live if network.is_done(images)]
@@ -39,5 +40,6 @@ class NetworkStack(LightningModule):
         self.trainer.should_stop = not self.live
 
     def fit(self, device: str) -> None:
+        """Trains until every network is done."""
         with quiet_trainer(device) as trainer:
             trainer.fit(self.train(), count())

@@ -1,7 +1,7 @@
 """One network in training: its plan, its random draws, its state and its stop rule."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -37,14 +37,17 @@ class Plan:
 
     @property
     def effective_rate(self) -> float:
+        """The share of units lost to all repeats of dropout together."""
         return 1 - (1 - self.rate) ** self.dropout_repeats
 
     @property
     def off_target(self) -> float:
+        """The target of every output but the true class's, whose target is 1."""
         return -1.0 if self.targets == "signed" else 0.0
 
     @property
     def midpoint(self) -> float:
+        """An output above this claims its class."""
         return (1 + self.off_target) / 2
 
     def threshold(self, layer: str) -> int:
@@ -52,10 +55,16 @@ class Plan:
         return min(int(self.effective_rate * 2**32), 2**32 - 1) if layer == self.dropout_on else 0
 
     def steps_per_epoch(self, images: int) -> int:
+        """A short last batch counts as a step."""
         return math.ceil(images / self.batch_size)
 
     def control_epoch(self, images: int) -> int:
+        """The epoch after which the control's weights are kept, or 0 for no control."""
         return 0 if self.epochs else math.ceil(self.control_steps / self.steps_per_epoch(images))
+
+    def shared(self) -> "Plan":
+        """The plan without what may differ within a batched product; equal ones can share one."""
+        return replace(self, seed=0, replicate=0, rate=0.0, weight_decay=0.0)
 
     def entropy(self) -> int:
         """The root of its draws. When it stops is left out, so a longer run extends a shorter."""
@@ -102,6 +111,7 @@ class Network:
 
     @property
     def epoch(self) -> int:
+        """How many epochs are done."""
         return len(self.losses)
 
     def draw_epoch(self, members: list[np.ndarray]) -> tuple[Draw, Draw]:
@@ -136,6 +146,7 @@ class Network:
                 self.snapshots["final"] = self.state[0].copy()
 
     def is_done(self, images: int) -> bool:
+        """Whether it has both stopped and passed the control's epoch."""
         return bool(self.stop_epoch) and self.epoch >= self.plan.control_epoch(images)
 
     def layers(self, flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -168,11 +179,13 @@ class Network:
 
     @classmethod
     def restore(cls, plan: Plan, arrays: dict[str, np.ndarray], data: dict) -> "Network":
+        """The network as ``dump`` saw it."""
         curves = {name: arrays.pop(name).tolist() for name in ("losses", "accuracies")}
         return cls(plan, state=arrays.pop("state"), snapshots=arrays, **curves, **data)
 
 
 def as_module(weights: dict[str, torch.Tensor], output: str) -> nn.Sequential:
+    """A frozen torch model of these weights; ``output`` is tanh or sigmoid."""
     (width, pixels), classes = weights["0.weight"].shape, len(weights["2.bias"])
     model = nn.Sequential(
         nn.Linear(pixels, width, device="meta"),
