@@ -18,6 +18,7 @@ MEASURES = ["robustness", "smearing", "h_c"]
 
 def test_the_run_tree_the_study_and_the_report(client, quick, tmp_path):
     settings = quick | {"epochs": None, "stop_accuracy": 0.8, "control_steps": 40, "replicates": 6}
+    settings |= {"learning_rate": 0.02}
     table, study, run_id = bitexp.dropout_sweep(**settings)
     sweep = client.get_run(run_id)
     assert sweep.info.status == "FINISHED" and sweep.data.params["rates"] == "0,0.1"
@@ -116,6 +117,17 @@ def test_no_convergence_and_too_few_replicates_are_said_plainly(client, quick):
     page = artifact(client, run_id, "report.html").read_text()
     assert "not enough data" in page and ">nan" not in page
     assert np.isfinite(list(client.get_run(run_id).data.metrics.values())).all()
+
+
+def test_networks_that_have_not_learnt_get_no_verdict_and_the_cause_is_named(client, quick):
+    table, _, run_id = bitexp.dropout_sweep(**quick | {"protocol": "described", "replicates": 5})
+    assert table["test_accuracy"].max() < 0.65 and table["converged"].tolist() == [0, 0]
+    assert table["notes"].str.contains("5 of 5 networks have not learnt.*--epochs").all()
+    assert {run.data.metrics["converged"] for run in runs(client, "network")} == {0}
+    verdicts = set(pd.read_csv(artifact(client, run_id, "claims.csv"))["verdict"])
+    assert verdicts == {"not tested", "too few networks have learnt"}
+    page = artifact(client, run_id, "report.html").read_text()
+    assert "0 of 10 networks converged. 10 of 10 networks have not learnt" in page
 
 
 def test_a_search_without_a_winner_fails(client, quick):

@@ -12,6 +12,7 @@ from bitexp.attacks.robustness import LOSSES
 from bitexp.data.digits import DigitSource
 from bitexp.experiments.base import Axis, Experiment, Stage
 from bitexp.experiments.training import TrainAndScore, network_key
+from bitexp.models.stack import convergence
 from bitexp.models.stack.network import Plan, as_module
 from bitexp.records import Point, Record, finite
 from bitexp.settings.dropout import DropoutSettings
@@ -123,24 +124,31 @@ class Dropout(Experiment):
 
 
 def _trial_of(networks: list[Record]) -> Record:
-    """Means over the converged networks; the control and the share converged count them all."""
-    converged = [network for network in networks if network.metrics["converged"]]
+    """Means over the networks that count. The shares finished and converged are of them all."""
+    for network in networks:
+        network.metrics |= {
+            "finished": float(convergence.has_finished(network)),
+            "converged": float(convergence.has_converged(network)),
+        }
+    counted = convergence.counted(networks)
+    controls = convergence.counted(networks, convergence.CONTROL)
     trial = Record(children=networks, notes=sorted({note for n in networks for note in n.notes}))
     for name in dict.fromkeys(name for network in networks for name in network.metrics):
-        counts_all = name in ("converged", "smearing_shuffled") or name.startswith("control_")
-        values = [
-            n.metrics[name] for n in (networks if counts_all else converged) if name in n.metrics
-        ]
-        if values:
+        if name in ("finished", "converged", "smearing_shuffled"):
+            among = networks
+        else:
+            among = controls if name.startswith(convergence.CONTROL) else counted
+        if values := [network.metrics[name] for network in among if name in network.metrics]:
             trial.metrics[name] = float(np.mean(values))
-    trial.metrics |= {"networks": len(networks), "converged_networks": len(converged)}
-    if not converged:
+    converged = sum(map(convergence.has_converged, networks))
+    trial.metrics |= {"networks": len(networks), "converged_networks": converged}
+    unfinished = len(networks) - sum(map(convergence.has_finished, networks))
+    if unfinished == len(networks):
         trial.notes.append("No network converged; use --epochs N to train for a fixed length.")
-    elif len(converged) < len(networks):
-        trial.notes.append(
-            f"{len(networks) - len(converged)} networks did not converge and are left out."
-        )
-    first = (converged or networks)[0]
+    elif unfinished:
+        trial.notes.append(f"{unfinished} networks did not converge and are left out.")
+    trial.notes += convergence.learning_notes(networks)
+    first = (counted or networks)[0]
     trial.arrays = {name: array for name, array in first.arrays.items() if "/" not in name}
     trial.arrays["fgsm_curves"] = np.stack([network.arrays["fgsm_curve"] for network in networks])
     for name in ("train_loss", "stop_check"):

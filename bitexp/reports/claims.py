@@ -4,16 +4,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from bitexp.records import NOT_ENOUGH_DATA, Record
-from bitexp.reports.networks import Layout, sample, values_of
+from bitexp.reports.networks import Layout, only_learnt, sample, values_of
 from bitexp.reports.statistics import Estimate, difference, spearman, stronger_predictor
 
 # The pairs that the paper correlates, and the sign that it reports for each.
 CORRELATIONS = {("smearing", "robustness"): -1, ("h_c", "robustness"): 1, ("h_c", "smearing"): 1}
 _BEST_WIDTH = 18
 _NOT_TESTED = "not tested"
+_NOT_LEARNT = "too few networks have learnt"
 
 
 class Claim(NamedTuple):
+    """One of the paper's statements, with the effect that tests it and the verdict."""
+
     name: str
     statement: str
     effect: str
@@ -28,7 +31,17 @@ def _judged(name: str, statement: str, effect: str, estimate: Estimate | None, s
 
 
 def claims(trials: list[Record], prefix: str = "") -> Iterator[Claim]:
-    """With the prefix ``control_``, the same claims after equal training."""
+    """The claims, judged on networks that have learnt; for ``control_``, after equal training."""
+    learnt = only_learnt(trials, prefix)
+    lost_networks = sum(len(t.children) for t in learnt) < sum(len(t.children) for t in trials)
+    for claim in _claims_on(learnt, prefix):
+        if lost_networks and claim.verdict == NOT_ENOUGH_DATA:
+            yield claim._replace(verdict=_NOT_LEARNT)
+        else:
+            yield claim
+
+
+def _claims_on(trials: list[Record], prefix: str) -> Iterator[Claim]:
     series = Layout.of(trials, "rate").baseline
     by_rate = {trial.params["rate"]: trial for trial in series}
     near = sorted((r for r in by_rate if 0.025 <= r <= 0.075), key=lambda r: abs(r - 0.05))[:1]

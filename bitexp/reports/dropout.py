@@ -5,12 +5,13 @@ from functools import partial
 import numpy as np
 from matplotlib.figure import Figure
 
+from bitexp.models.stack.convergence import has_converged, learning_notes
 from bitexp.records import NOT_ENOUGH_DATA, Record, Table, finite
 from bitexp.reports import dropout_figures as figures
 from bitexp.reports.claims import CORRELATIONS, claims
 from bitexp.reports.document import Report, Section
 from bitexp.reports.drawing import curve, plain_panel
-from bitexp.reports.networks import SETTINGS, Layout, against_first, sample, values_of
+from bitexp.reports.networks import SETTINGS, Layout, against_first, only_learnt, sample, values_of
 from bitexp.reports.statistics import Estimate, mean_interval, spearman
 from bitexp.reports.tables import cell, interval, label_of, varying
 from bitexp.settings.values import show
@@ -32,6 +33,7 @@ _BANDS = (
 
 
 def trial_figure(trial: Record) -> Figure:
+    """Accuracy under FGSM against epsilon, over a trial's networks."""
     figure, axes = plain_panel()
     curves = trial.arrays["fgsm_curves"]
     band = curves.min(axis=0), curves.max(axis=0)
@@ -42,21 +44,26 @@ def trial_figure(trial: Record) -> Figure:
 
 
 def report(sweep: Record) -> Report:
+    """The claims, figures and tests of a sweep whose trials hold their networks' metrics."""
     layout, result = Layout.of(sweep.children), Report(sweep)
     summary, prefixes = result.summary, ["", *["control_"] * layout.has("control_robustness")]
     metrics = [p + name for p in prefixes for name in _MEASURES if layout.has(p + name)]
     networks = [network for trial in layout.trials for network in trial.children]
-    converged = sum(network.metrics["converged"] for network in networks)
+    converged = sum(map(has_converged, networks))
     summary.metrics |= {"networks": len(networks), "converged": converged / len(networks)}
     summary.metrics |= {
         metric: float(values_of(layout.trials, metric).mean()) for metric in metrics
     }
     for metric in metrics:
         summary.histories[f"{metric}_by_{layout.axis}"] = _history(layout, metric)
-    counted = (
-        f"{converged:g} of {len(networks)} networks converged; the others count only in the "
-        "control. A claim is supported or contradicted when the 95% interval of its effect "
-        "excludes zero."
+    counted = " ".join(
+        [
+            f"{converged} of {len(networks)} networks converged.",
+            *learning_notes(networks),
+            "Claims rest on networks that converged, and the control's on those that had learnt "
+            "by then. A claim is supported or contradicted when the 95% interval of its effect "
+            "excludes zero.",
+        ]
     )
     tests = _tests(layout, metrics, summary)
     result.sections = [
@@ -200,7 +207,7 @@ def _means(layout: Layout, metrics: list[str]) -> Table:
             name: show(trial.params[name]) for name in varying(layout.trials, SETTINGS) or ["rate"]
         }
         row |= {"effective rate": cell(trial.metrics["effective_rate"])}
-        row |= {"converged": f"{trial.metrics['converged_networks']:g} of {len(trial.children)}"}
+        row |= {"converged": f"{sum(map(has_converged, trial.children))} of {len(trial.children)}"}
         for metric in [*metrics, "test_accuracy"]:
             values = sample(trial, metric)
             row[metric] = cell(values[0]) if len(values) == 1 else _shown(mean_interval(values))
@@ -236,7 +243,8 @@ def _correlations(layout: Layout, prefixes: list[str], summary: Record) -> Table
     for x, y in CORRELATIONS:
         row = {"pair": f"{x}, {y}"}
         for prefix in prefixes:
-            each = [values_of([trial], prefix + x, prefix + y) for trial in layout.trials]
+            learnt = only_learnt(layout.trials, prefix)
+            each = [values_of([trial], prefix + x, prefix + y) for trial in learnt]
             trial_of = np.repeat(range(len(each)), list(map(len, each)))
             for scope, groups in (("pooled", None), ("within", trial_of)):
                 estimate = spearman(np.concatenate(each), groups)

@@ -81,6 +81,7 @@ def _scatter(axes: Axes, layout: Layout, x: str, y: str, title: str) -> None:
 
 
 def association(axes: Axes, relay: np.ndarray, classes: np.ndarray | None = None) -> None:
+    """Draws a ``[class, node]`` relay matrix."""
     matrix(axes, relay, "relay information, M", aspect="auto")
     axes.set(xlabel="hidden node", ylabel="class")
     axes.locator_params(integer=True)
@@ -89,6 +90,7 @@ def association(axes: Axes, relay: np.ndarray, classes: np.ndarray | None = None
 
 
 def modules(trial: Record, classes: np.ndarray) -> Figure:
+    """Figures 1B and 3C: one network's relay matrix and greedy removal."""
     figure, (left, right) = panels(2, size=(4.6, 3))
     association(left, trial.arrays["relay_matrix"], classes)
     left.set_title("1B  Functional association matrix")
@@ -100,6 +102,7 @@ def modules(trial: Record, classes: np.ndarray) -> Figure:
 
 
 def fgsm(layout: Layout, example: np.ndarray) -> Figure:
+    """Figure 2: an attacked image, and the least and most robust networks' curves."""
     figure, axes = panels(4, 4, (2.5, 2.5), width_ratios=(1, 1, 1, 2))
     epsilons = layout.trials[0].arrays["fgsm_epsilons"]
     (image, signs), epsilon = example, np.sort(epsilons)[len(epsilons) // 2]
@@ -126,6 +129,7 @@ def _sides(axes: Axes, layout: Layout, metric: str) -> None:
 
 
 def accuracy(layout: Layout) -> Figure:
+    """Figure 4: accuracy, robustness and smearing along the axis."""
     metrics = [metric for metric in ("robustness", "smearing") if layout.has(metric)]
     figure, axes = panels(1 + len(metrics))
     _sides(axes[0], layout, "accuracy")
@@ -138,6 +142,7 @@ def accuracy(layout: Layout) -> Figure:
 
 
 def robustness(layout: Layout) -> Figure:
+    """Figure 5: robustness along the axis, with its control if there is one."""
     if not layout.has("control_robustness"):
         figure, (axes,) = panels(1, size=(4.5, 3.2))
         _trend(axes, layout, "robustness")
@@ -156,6 +161,7 @@ def robustness(layout: Layout) -> Figure:
 
 
 def class_accuracy(layout: Layout, classes: np.ndarray) -> Figure:
+    """Figure 6: the balanced accuracy of each of the first twenty classes."""
     figure, axes = panels(min(len(classes), 20), 5, (2, 1.8), sharex=True, sharey=True)
     for each, label in zip(axes, classes, strict=False):
         _sides(each, layout, f"accuracy_class_{label}")
