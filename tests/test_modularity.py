@@ -1,3 +1,4 @@
+import copy
 import json
 from collections import Counter
 from itertools import combinations
@@ -16,10 +17,12 @@ from torch import nn
 
 import bitexp
 from bitexp.data.digits import DigitSource
-from bitexp.models.head import head_diagonals
+from bitexp.errors import NotApplicableError
+from bitexp.models.head import hessian_correlations
 from bitexp.models.stack.network import as_module
-from bitexp.modularity import hessian
+from bitexp.modularity import covariance, hessian
 from bitexp.modularity.binarise import two_means
+from bitexp.modularity.hessian import Linear, class_correlations
 from bitexp.modularity.relay import Removal, greedy_removal
 
 
@@ -135,51 +138,145 @@ def test_one_hot_nodes_do_not_smear_and_a_shared_code_does():
         bitexp.smearing(bitexp.relay_matrix(shared, labels % 2))
 
 
+def backpack_correlations(model, images, labels):
+    """From BackPACK's whole Hessian diagonals, in float64."""
+    model, loss = extend(copy.deepcopy(model).double()), extend(nn.CrossEntropyLoss())
+    diagonals = []
+    for c in labels.unique():
+        with backpack(DiagHessian()):
+            loss(model(images[labels == c].double()), labels[labels == c]).backward()
+        diagonals.append(torch.cat([p.diag_h.flatten() for p in model.parameters()]))
+    return np.corrcoef(torch.stack(diagonals))
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "activations",
     [
+        (None,),
         (nn.Tanh, nn.Tanh),
         (nn.Tanh, nn.Sigmoid),
         (nn.ReLU, nn.Sigmoid, nn.Tanh),
         (nn.ELU, nn.ReLU, None),
+        (nn.Tanh, None, nn.ELU, nn.Sigmoid),
     ],
 )
-@pytest.mark.parametrize("working_values", [2**24, 500])
-def test_hessian_diagonal_equals_backpack(activations, working_values, monkeypatch):
-    monkeypatch.setattr(hessian, "_WORKING_VALUES", working_values)
+@pytest.mark.parametrize("in_pieces", [False, True])
+# Few images of many classes are compared in pairs, and many of few by parameters.
+@pytest.mark.parametrize(("count", "classes"), [(20, 3), (12, 9)])
+def test_class_correlations_equal_backpack(activations, in_pieces, count, classes, monkeypatch):
+    if in_pieces:
+        monkeypatch.setattr(hessian, "_WORKING_VALUES", 60)
+        monkeypatch.setattr(covariance, "_WORKING_VALUES", 60)
     torch.manual_seed(0)
-    sizes, layers = [7, *[5] * (len(activations) - 1), 3], []
+    sizes, layers = [7, *[5] * (len(activations) - 1), classes + 1], []
     for index, activation in enumerate(activations):
         layers += [
             nn.Linear(*sizes[index : index + 2], bias=index != 1),
             *([activation()] if activation else []),
         ]
-    model, images, labels = (
-        nn.Sequential(*layers).double(),
-        torch.randn(20, 7).double() * 2,
-        torch.arange(20) % 3,
-    )
-    diagonals, _ = head_diagonals(model, images, labels)
-    model, loss = extend(model), extend(nn.CrossEntropyLoss())
-    for c in range(3):
-        with backpack(DiagHessian()):
-            loss(model(images[labels == c]), labels[labels == c]).backward()
-        expected = torch.cat([p.diag_h.flatten() for p in model.parameters()])
-        torch.testing.assert_close(diagonals[c], expected, rtol=1e-9, atol=1e-12)
+    model, images = nn.Sequential(*layers).double(), torch.randn(count, 7).double() * 2
+    labels = torch.arange(count) % classes + 1
+    matrix, _ = hessian_correlations(model, images, labels)
+    np.testing.assert_allclose(matrix, backpack_correlations(model, images, labels), atol=1e-10)
 
 
-def test_a_convolutional_models_head_equals_autograd(cnn, pixels, digits):
-    images, labels = pixels[:40], torch.from_numpy(digits[1][:40])
-    diagonals, head = head_diagonals(cnn, images, labels)
+@pytest.mark.filterwarnings("ignore")
+def test_a_convolutional_models_head_equals_backpack(cnn, pixels, digits):
+    images, labels, features = pixels[:40], torch.from_numpy(digits[1][:40]), []
+    with cnn.fc1.register_forward_pre_hook(lambda _, args: features.append(args[0].detach())):
+        cnn(images)
+    matrix, head = hessian_correlations(cnn, images, labels)
     assert head.modules == ["fc1", "fc2"]
+    expected = backpack_correlations(nn.Sequential(cnn.fc1, nn.ReLU(), cnn.fc2), *features, labels)
+    np.testing.assert_allclose(matrix, expected, atol=1e-5)
 
-    def loss(bias):
-        logits = torch.func.functional_call(cnn, {"fc1.bias": bias}, images[labels == 0])
-        return nn.functional.cross_entropy(logits, labels[labels == 0])
 
-    expected = torch.autograd.functional.hessian(loss, cnn.fc1.bias.detach()).diagonal()
-    torch.testing.assert_close(diagonals[0, cnn.fc1.weight.numel() :][:32], expected)
+def pairwise_correlations(first, second, inputs, labels):
+    """For linear, ReLU, linear. Variances are sums over pairs of classes, so nothing cancels."""
+    inputs, first, second = inputs.double(), first.double(), second.double()
+    hidden = (inputs @ first.T).relu()
+    p = (hidden @ second.T).softmax(dim=1)
+    pairs = p[:, :, None] * p[:, None] / 2
+    diagonals = []
+    for jacobian, gate, values in (
+        (second, hidden > 0, inputs),
+        (torch.eye(len(second)), 1, hidden),
+    ):
+        gaps = (jacobian[:, None] - jacobian).double().square()
+        units = torch.einsum("nab,abu->nu", pairs, gaps) * gate
+        diagonals.append((units[:, :, None] * values[:, None].square()).flatten(1))
+    means = [torch.cat(diagonals, dim=1)[labels == c].mean(dim=0) for c in labels.unique()]
+    return np.corrcoef([mean / mean.max() for mean in means])
+
+
+@pytest.mark.parametrize("margin", [2, 25, 60, 200])
+@pytest.mark.parametrize("shift", [0, 1], ids=["right", "wrong"])
+def test_a_confident_network_has_its_float64_correlations(margin, shift):
+    torch.manual_seed(0)
+    truth = torch.arange(40) % 4
+    inputs = torch.eye(4, 6)[truth] + 0.01 * torch.randn(40, 6)
+    first = torch.eye(5, 6) + 0.05 * torch.rand(5, 6)
+    second = margin * torch.eye(4, 5) + torch.randn(4, 5)
+    steps = [Linear(first, None), torch.relu, Linear(second, None)]
+    labels = (truth + shift) % 4
+    np.testing.assert_allclose(
+        class_correlations(steps, inputs, labels),
+        pairwise_correlations(first, second, inputs, labels),
+        atol=2e-5,
+    )
+
+
+@pytest.mark.parametrize("images", [600, 3000])
+def test_h_c_of_many_classes_never_holds_classes_by_parameters(images, monkeypatch):
+    monkeypatch.setattr(covariance, "_WORKING_VALUES", 2**18)
+    torch.manual_seed(0)
+    layer = Linear(torch.randn(200, 100) / 5, torch.randn(200))
+    inputs, labels = torch.rand(images, 100), torch.arange(images) % 200
+    with torch.profiler.profile(profile_memory=True) as profile:
+        matrix = class_correlations([layer], inputs, labels)
+    largest = max(event.self_cpu_memory_usage for event in profile.events())
+    assert largest < 200 * layer.weight.numel() * 4 / 3
+
+    p = layer(inputs).double().softmax(dim=1).view(-1, 200, 200)
+    squares = nn.functional.pad(inputs.double().square(), (0, 1), value=1).view(-1, 200, 101)
+    diagonals = torch.einsum("nco,nci->coi", p * (1 - p), squares).flatten(1)
+    np.testing.assert_allclose(matrix, torch.corrcoef(diagonals), atol=1e-5)
+
+
+def small_head(*, first=1.0, bias=0.0, second=1.0):
+    torch.manual_seed(0)
+    hidden = Linear(first * torch.randn(5, 4), torch.full((5,), bias))
+    return [hidden, torch.relu, Linear(second * torch.randn(3, 5), torch.randn(3))]
+
+
+def test_a_collapsed_network_is_named_and_gets_no_number():
+    inputs, labels = torch.linspace(-1, 1, 120).view(30, 4), torch.arange(30) % 3
+    equal_but_for_rounding = 3 + 3e-7 * inputs
+    for steps, values, cause in (
+        (small_head(), equal_but_for_rounding, "inputs"),
+        (small_head(bias=-100.0), inputs, "hidden values"),
+        (small_head(first=0.0, bias=1.0), inputs, "hidden values"),
+        (small_head(second=0.0), inputs, "outputs"),
+    ):
+        with pytest.raises(NotApplicableError, match=f"{cause} are the same .* collapsed"):
+            class_correlations(steps, values, labels)
+    for constant in (np.ones((30, 4), bool), np.zeros((30, 4)), equal_but_for_rounding):
+        with pytest.raises(NotApplicableError, match="collapsed"):
+            bitexp.relay_matrix(constant, labels)
+    one_image_differs = np.eye(30, 4)[::-1]
+    assert greedy_removal(one_image_differs, labels).values[:, 0].max() > 0
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_h_c_refuses_values_that_are_not_finite(value):
+    inputs, labels = torch.linspace(-1, 1, 120).view(30, 4), torch.arange(30) % 3
+    spoilt = inputs.clone()
+    spoilt[7, 2] = value
+    for steps, values in ((small_head(), spoilt), (small_head(second=value), inputs)):
+        with pytest.raises(bitexp.InputError, match="NaN or infinity") as caught:
+            class_correlations(steps, values, labels)
+        assert not isinstance(caught.value, NotApplicableError)
 
 
 @pytest.mark.parametrize("name", ["net_a", "net_b"])

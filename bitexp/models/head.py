@@ -16,7 +16,6 @@ from bitexp.modularity.hessian import (
     Linear,
     Step,
     class_correlations,
-    class_diagonals,
     mean_correlation,
 )
 
@@ -96,8 +95,8 @@ def _apply(call: Call, values: Tensor) -> Tensor:
     return call.function(values, *call.args[1:], **call.kwargs)
 
 
-def head_diagonals(model: nn.Module, images: Any, labels: Any) -> tuple[Tensor, Head]:
-    """Each class's exact Hessian diagonal over the head's parameters."""
+def hessian_correlations(model: nn.Module, images: Any, labels: Any) -> tuple[np.ndarray, Head]:
+    """The correlations of the classes' exact Hessian diagonals over the head's parameters."""
     pixels = as_tensor(images)
     head = find_head(trace(model, pixels))
     truth, inputs = class_indices(labels, len(pixels), head.classes), []
@@ -113,12 +112,7 @@ def head_diagonals(model: nn.Module, images: Any, labels: Any) -> tuple[Tensor, 
             with suppress(StopForward), Watch(observe):
                 model(batch)
         values = torch.cat(inputs)
-        return class_diagonals(head.steps, values, truth.to(values.device)), head
-
-
-def hessian_correlations(model: nn.Module, images: Any, labels: Any) -> tuple[np.ndarray, Head]:
-    diagonals, head = head_diagonals(model, images, labels)
-    return class_correlations(diagonals), head
+        return class_correlations(head.steps, values, truth.to(values.device)), head
 
 
 def hessian_correlation(model: nn.Module, images: Any, labels: Any) -> float:

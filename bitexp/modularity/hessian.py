@@ -1,120 +1,108 @@
-"""The exact Hessian diagonal of the cross-entropy, for linear layers and elementwise activations.
+"""H_c: how far the classes' Hessian diagonals of the cross-entropy agree (Sardar et al. 2023).
 
-Each image's Hessian by a layer's outputs goes backwards as a sum of weighted outer products. A
-weight's entry is its unit's diagonal entry times its input squared.
+It is exact for linear layers and elementwise activations. A weight's entry is its unit's second
+derivative times its input squared, so ``curvature`` finds the first and ``covariance`` compares
+the classes from these two factors.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from bitexp.errors import NotApplicableError
+from bitexp.modularity.collapse import refuse_collapsed
+from bitexp.modularity.covariance import Factors, class_covariances
+from bitexp.modularity.curvature import Linear, Step, require_finite, second_derivatives
 from bitexp.threads import spans
 
-_WORKING_VALUES = 2**24
+__all__ = ["Linear", "Step", "class_correlations", "mean_correlation"]
+
+_WORKING_VALUES = 2**21
+# A diagonal whose deviation is this small a share of its mean differs only by rounding.
+_CONSTANT = 1e-6
 
 
-class Linear(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
+@torch.no_grad()
+def class_correlations(steps: Sequence[Step], inputs: Tensor, labels: Tensor) -> np.ndarray:
+    """``[class, class]``: Pearson correlations of the Hessian diagonals of each class's mean loss.
 
-    def __call__(self, values: Tensor) -> Tensor:
-        return functional.linear(values, *self)
+    ``steps`` starts with a linear layer, which takes ``inputs``; ``labels`` are output positions,
+    and rows follow those that are present, sorted. Memory grows with images x units, never with
+    classes x parameters.
 
-
-Step = Linear | Callable[[Tensor], Tensor]
-
-
-def class_diagonals(steps: Sequence[Step], inputs: Tensor, labels: Tensor) -> Tensor:
-    """``[class, parameter]``: the diagonal of each present class's mean loss.
-
-    ``steps`` starts with a linear layer. Parameters run layer by layer, weights before biases.
+    Raises ``NotApplicableError`` for one class or a collapsed network, and ``InputError`` for
+    values that are not finite.
     """
-    classes, sizes = labels.unique(return_counts=True)
-    order = labels.argsort(stable=True)
-    widths = [len(step.weight) for step in steps if isinstance(step, Linear)]
-    parameters = sum(p.numel() for s in steps if isinstance(s, Linear) for p in s if p is not None)
-    diagonals = inputs.new_zeros(len(classes), parameters)
-    row_of = torch.repeat_interleave(sizes)
-    for span in spans(len(order), max(1, _WORKING_VALUES // (sum(widths) * max(widths)))):
-        layers = _unit_diagonals(steps, inputs[order[span]], labels[order[span]])
-        rows, counts = row_of[span].unique_consecutive(return_counts=True)
-        start = 0
-        for row, count in zip(rows.tolist(), counts.tolist(), strict=True):
-            parts, own = [], slice(start, start + count)
-            for layer, units, squares in layers:
-                parts.append((units[own].T @ squares[own]).flatten())
-                if layer.bias is not None:
-                    parts.append(units[own].sum(dim=0))
-            diagonals[row] += torch.cat(parts)
-            start += count
-    return diagonals.div_(sizes[:, None])
-
-
-def _unit_diagonals(
-    steps: Sequence[Step], values: Tensor, labels: Tensor
-) -> list[tuple[Linear, Tensor, Tensor]]:
-    """For each linear layer: each image's second derivatives by its outputs, and squared inputs."""
-    saved: list[tuple[Tensor, Tensor | None]] = []
-    for step in steps:
-        if isinstance(step, Linear):
-            saved.append((values.square(), None))
-            values = step(values)
-        else:
-            values, slope, curvature = _differentiate(step, values)
-            saved.append((slope, curvature))
-    weights = values.softmax(dim=1)
-    identity = torch.eye(weights.shape[1], dtype=values.dtype, device=values.device)
-    gradient, factors = weights - identity[labels], identity - weights[:, None]
-    # Curvature met since the last linear layer. It stays a plain diagonal until the next one.
-    diagonal = None
-    layers = []
-    for index in reversed(range(len(steps))):
-        step, (kept, curvature) = steps[index], saved[index]
-        if not isinstance(step, Linear):
-            diagonal = None if diagonal is None else diagonal * kept.square()
-            if curvature is not None:
-                diagonal = gradient * curvature + (0 if diagonal is None else diagonal)
-            gradient, factors = gradient * kept, factors.mul_(kept[:, None])
-            continue
-        units = (weights[:, None] @ factors.square())[:, 0]
-        layers.append((step, units if diagonal is None else units + diagonal, kept))
-        if index:
-            gradient, factors = gradient @ step.weight, factors @ step.weight
-            if diagonal is not None:
-                factors = torch.cat([factors, step.weight.expand(len(factors), -1, -1)], dim=1)
-                weights, diagonal = torch.cat([weights, diagonal], dim=1), None
-    return layers[::-1]
-
-
-def _differentiate(
-    activation: Callable[[Tensor], Tensor], values: Tensor
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    with torch.inference_mode(False), torch.enable_grad():
-        inputs = values.clone().requires_grad_()
-        outputs = activation(inputs.clone())
-        (slope,) = torch.autograd.grad(outputs.sum(), inputs, create_graph=True)
-        curvature = None
-        if slope.requires_grad:
-            (curvature,) = torch.autograd.grad(slope.sum(), inputs, allow_unused=True)
-    bends = curvature is not None and bool(curvature.any())
-    return outputs.detach(), slope.detach(), curvature if bends else None
-
-
-def class_correlations(diagonals: Tensor) -> np.ndarray:
-    """The Pearson correlations of the classes' diagonals."""
-    if len(diagonals) < 2:
+    classes, members = labels.unique(return_inverse=True)
+    if len(classes) < 2:
         raise NotApplicableError("H_c needs images of at least two classes")
-    matrix = torch.corrcoef(diagonals.cpu().double()).numpy()
-    if not np.isfinite(matrix).all():
-        raise NotApplicableError("H_c is undefined: a class's Hessian diagonal is constant")
-    return matrix
+    # Apple's GPUs have no float64, and half precision is too coarse for the sums.
+    device = torch.device("cpu") if inputs.is_mps else inputs.device
+    inputs = inputs.to(device, torch.promote_types(inputs.dtype, torch.float32))
+    steps = [_moved_to(step, inputs) for step in steps]
+    labels, members = labels.to(device), members.to(device)
+
+    covariances, means = class_covariances(_factors(steps, inputs, labels, members), members)
+    require_finite(covariances)
+    deviations = covariances.diagonal().clamp(min=0).sqrt()
+    if (deviations <= _CONSTANT * means.abs()).any():
+        raise NotApplicableError(
+            "H_c is undefined: a class's Hessian diagonal is constant, as when the outputs are "
+            "fully saturated"
+        )
+    return (covariances / deviations.outer(deviations)).clamp(-1, 1).cpu().numpy()
 
 
 def mean_correlation(matrix: np.ndarray) -> float:
     """H_c: the mean over class pairs."""
     return float(matrix[np.triu_indices(len(matrix), 1)].mean())
+
+
+def _moved_to(step: Step, like: Tensor) -> Step:
+    if not isinstance(step, Linear):
+        return step
+    return Linear(step.weight.to(like), None if step.bias is None else step.bias.to(like))
+
+
+def _factors(
+    steps: Sequence[Step], inputs: Tensor, labels: Tensor, members: Tensor
+) -> list[Factors]:
+    """The factors of every weight matrix and bias, with each class on a scale of its own.
+
+    A correlation ignores that scale, and it keeps a confident class within float32's range.
+    """
+    layers, count = [step for step in steps if isinstance(step, Linear)], len(inputs)
+    widths = [len(layer.weight) for layer in layers]
+    units = inputs.new_empty(count, sum(widths))
+    hidden = [inputs.new_empty(count, width) for width in widths[:-1]]
+    logit_extremes: list[Tensor] = []
+    peaks = inputs.new_empty(count, dtype=torch.float64)
+    jacobian_values = sum(widths[2:]) * max(widths)
+    for span in spans(count, max(1, _WORKING_VALUES // (sum(widths) + jacobian_values))):
+        found = second_derivatives(steps, inputs[span], labels[span])
+        diagonals = torch.cat(found.diagonals, dim=1)
+        peaks[span] = diagonals.abs().amax(dim=1).clamp(min=torch.finfo(torch.float64).tiny)
+        units[span] = diagonals / peaks[span, None]
+        for whole, part in zip(hidden, found.inputs[1:], strict=True):
+            whole[span] = part
+        logit_extremes += [found.logits.amin(dim=0), found.logits.amax(dim=0)]
+    require_finite(peaks)
+    refuse_collapsed(inputs, "the last layers' inputs")
+    for values in hidden:
+        refuse_collapsed(values, "the hidden values")
+    refuse_collapsed(torch.stack(logit_extremes), "the outputs")
+
+    class_peaks = torch.zeros_like(peaks).scatter_reduce_(0, members, peaks, "amax")
+    units *= (peaks / class_peaks[members])[:, None].to(units.dtype)
+    # Products of smaller values would be denormal, which is slow.
+    torch.hardshrink(units, torch.finfo(units.dtype).tiny ** 0.5, out=units)
+
+    factors = []
+    by_layer = zip(layers, units.split(widths, dim=1), [inputs, *hidden], strict=True)
+    for layer, own_units, own_inputs in by_layer:
+        factors.append(Factors(own_units, own_inputs))
+        if layer.bias is not None:
+            factors.append(Factors(own_units, inputs.new_ones(count, 1)))
+    return factors

@@ -8,6 +8,7 @@ import numpy as np
 from bitexp.borrow import as_array
 from bitexp.errors import InputError, NotApplicableError, unknown
 from bitexp.modularity.binarise import two_means
+from bitexp.modularity.collapse import refuse_collapsed
 from bitexp.modularity.greedy import (
     distinct_states,
     remove_by_coinformation,
@@ -53,7 +54,9 @@ def greedy_removal(
     classes, members = np.unique(labels, return_inverse=True)
     if len(classes) < 2:
         raise NotApplicableError("relay information needs at least two classes")
-    bits = two_means(activations.astype(np.result_type(activations, np.float32), copy=False))
+    activations = activations.astype(np.result_type(activations, np.float32), copy=False)
+    refuse_collapsed(activations, "the hidden values")
+    bits = two_means(activations)
     # Random 63-bit names serve any number of nodes; two states share one with odds of 2^-63.
     flips: np.ndarray = np.random.default_rng(0).integers(2**63, size=[bits.shape[1]])
     states, names, state_of = distinct_states(np.ascontiguousarray(bits), flips)
