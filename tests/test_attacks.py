@@ -52,7 +52,7 @@ def test_carlini_wagner_matches_foolbox_in_success_and_distance(model, batch):
     theirs, _, fooled = attack(
         foolbox.PyTorchModel(model, (0, 1), "cpu"), images, labels, epsilons=None
     )
-    ours = CarliniWagner(3, 100, rounded=False).perturb(model, images, labels, [])
+    ours = CarliniWagner(3, 100, rounded=False, step_growth=1).perturb(model, images, labels, [])
     found = ~ours.flatten(1).isnan().any(dim=1)
     assert found.sum() >= fooled.sum() > 35
     distances = [

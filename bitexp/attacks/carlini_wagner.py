@@ -11,6 +11,13 @@ from bitexp.attacks.base import input_gradient, to_levels
 # Black and white start this far inside the box: near enough to round back to themselves, far
 # enough that tanh is not flat and they can move.
 _INSET = 0.4 / 255
+# A round ended on its way if the squared distance grew by this much in its second half. Steady
+# travel gives 4, and rest gives 1.
+_STILL_MOVING = 1.3
+# After a failed round c grows by the first, or by the second if longer steps do part of the work.
+_CONSTANT_GROWTH, _SHARED_GROWTH = 10.0, 3.0
+# In tanh space. Longer steps throw pixels from black to white before the model can answer.
+_LONGEST_STEP = 0.3
 
 
 def _margin(logits: Tensor, labels: Tensor) -> Tensor:
@@ -23,6 +30,10 @@ def _margin(logits: Tensor, labels: Tensor) -> Tensor:
 class CarliniWagner:
     """Minimises squared distance + c * margin in tanh space, searching for each image's c.
 
+    Adam moves a pixel by about ``learning_rate`` a step whatever c is, which in a short round is
+    too little to lift it from black or white. So an image that is still on its way when a round
+    fails has its step multiplied by ``step_growth``; 1 gives the paper's fixed step.
+
     With ``rounded``, the model sees each candidate as 8-bit pixels and the gradient passes straight
     through the rounding, so only candidates that succeed as real images are kept.
     """
@@ -31,10 +42,12 @@ class CarliniWagner:
     steps: int = 50
     learning_rate: float = 0.01
     rounded: bool = True
+    step_growth: float = 10.0
 
     def perturb(
         self, model: nn.Module, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
     ) -> Tensor:
+        """The nearest candidate of any round that fooled the model, or NaN where none did."""
         if labels is None:
             with torch.no_grad():
                 labels = model(images).argmax(dim=1)
@@ -42,15 +55,20 @@ class CarliniWagner:
         start = torch.atanh(images.clamp(_INSET, 1 - _INSET) * 2 - 1)
         best, least = torch.full_like(images, torch.nan), images.new_full((len(images),), torch.inf)
         constant, low, high = torch.ones_like(least), torch.zeros_like(least), least.clone()
+        stride = torch.ones_like(least)
+        longest_stride = max(1.0, _LONGEST_STEP / self.learning_rate)
         for _ in range(self.rounds):
             position, succeeded = start.clone(), torch.zeros_like(labels, dtype=torch.bool)
             optimiser = torch.optim.Adam([position], lr=self.learning_rate)
-            for _ in range(self.steps):
-                squashed = position.tanh()
+            for step in range(self.steps):
+                # Adam has one step size for the batch, so each image's whole path is stretched.
+                squashed = torch.lerp(start, position, stride.view(each)).tanh()
                 smooth = (squashed + 1) / 2
                 candidate = to_levels(smooth).to(smooth) / 255 if self.rounded else smooth
                 slope, logits = input_gradient(model, candidate, labels, _margin)
                 distance = (candidate - images).square().flatten(1).sum(dim=1)
+                if step == self.steps // 2:
+                    halfway = distance
                 fooled = logits.argmax(dim=1) != labels
                 better = fooled & (distance < least)
                 best[better], least[better] = candidate[better], distance[better]
@@ -61,5 +79,10 @@ class CarliniWagner:
                 )
                 optimiser.step()
             low, high = low.where(succeeded, constant), constant.where(succeeded, high)
-            constant = torch.where(high.isinf(), constant * 10, (low + high) / 2)
+            never_fooled = high.isinf()
+            longer = (stride * self.step_growth).clamp(max=longest_stride)
+            hurried = never_fooled & (distance > _STILL_MOVING * halfway) & (longer > stride)
+            stride = torch.where(hurried, longer, stride)
+            growth = torch.where(hurried, _SHARED_GROWTH, _CONSTANT_GROWTH)
+            constant = torch.where(never_fooled, constant * growth, (low + high) / 2)
         return best
