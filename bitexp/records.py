@@ -3,23 +3,122 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 
-Scalar = str | int | float | bool
 Point = dict[str, Any]
 Table = list[dict[str, Any]]
 
 NOT_ENOUGH_DATA = "not enough data"
 
 
+class LayerRow(TypedDict):
+    """A row of the table ``layers``. Accuracies are means over the comparisons."""
+
+    layer: int
+    name: str
+    k: int
+    fiedler_accuracy: NotRequired[float]
+    fiedler_train_accuracy: NotRequired[float]
+    fiedler_chance_accuracy: NotRequired[float]
+    probe_accuracy: NotRequired[float]
+
+
+# A row of the tables ``assignments`` and ``misassigned``: a test image, its cluster, and the group
+# that the cluster is matched to. Tables of several partitions also say which each row is from.
+AssignmentRow = TypedDict(
+    "AssignmentRow",
+    {
+        "file": str,
+        "class": str,
+        "cluster": int,
+        "group": str,
+        "assigned": str,
+        "misassigned": bool,
+        "partition": NotRequired[str],
+        "layer": NotRequired[int],
+    },
+)
+
+
+class BitRow(TypedDict):
+    """A row of the table ``selected_bits``. A class token is at row and column -1."""
+
+    bit: int
+    channel: int
+    row: int
+    column: int
+
+
+class ScoreRow(TypedDict):
+    """A row of the table ``scores``: a test image or one of its twins."""
+
+    image: str
+    kind: Literal["clean", "attacked", "noise"]
+    score: float
+
+
+class SimilarityRow(TypedDict):
+    """A row of the table ``cka``: a layer of one model and a layer of another."""
+
+    model_a: str
+    layer_a: int
+    model_b: str
+    layer_b: int
+    cka: float | None
+
+
+class DetectorRow(TypedDict):
+    """The one row of the table ``detector``: the model that a detector reads, and how.
+
+    ``model`` is ``None`` for a live module, and ``framing`` for data that was not pictures.
+    """
+
+    model: str | None
+    weights: str | None
+    weights_digest: str
+    precision: str
+    layer: str
+    mean: list[float]
+    std: list[float]
+    framing: dict[str, Any] | None
+
+
+class Tables(TypedDict, total=False):
+    """Every table that a record can hold. Each is also logged as a CSV file."""
+
+    layers: list[LayerRow]
+    comparisons: Table
+    groups: Table
+    assignments: list[AssignmentRow]
+    misassigned: list[AssignmentRow]
+    selected_bits: list[BitRow]
+    scores: list[ScoreRow]
+    detector: list[DetectorRow]
+    transfer: Table
+    cka: list[SimilarityRow]
+
+
 @dataclass
 class Record:
-    """One result: a network, a trial or a sweep.
+    """One result: an analysis of a model, a network, a trial or a sweep.
 
-    An array named ``group/name`` is logged in ``group.safetensors``, any other in
-    ``arrays.safetensors``. A value that could not be measured is absent, and ``notes`` says why.
+    A value that could not be measured is absent, and ``notes`` says why.
+
+    Attributes:
+        name: The run's name.
+        key: A digest of everything that decides the result.
+        params: The settings, or the swept values, that it was made with.
+        metrics: Its numbers, all finite.
+        tags: Its facts that are text, such as ``bitexp.relay_layer``.
+        notes: Sentences on what was skipped or should be doubted.
+        histories: Curves, as pairs of a step and a value.
+        arrays: One named ``group/name`` is logged in ``group.safetensors``, any other in
+            ``arrays.safetensors``.
+        tables: Lists of rows, as ``Tables`` declares them.
+        children: A sweep's trials, or a trial's networks.
+        run_id: Its MLflow run, once it has one.
     """
 
     name: str = ""
@@ -30,7 +129,7 @@ class Record:
     notes: list[str] = field(default_factory=list)
     histories: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
-    tables: dict[str, Table] = field(default_factory=dict)
+    tables: Tables = field(default_factory=lambda: Tables())
     children: list["Record"] = field(default_factory=list)
     run_id: str = ""
 
@@ -61,4 +160,5 @@ def finite(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
 
 
 def grouped(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The arrays, named so that they are logged in one file of their own."""
     return {f"{prefix}/{name}": array for name, array in arrays.items()}

@@ -1,1 +1,1 @@
-"""From a model, arrays and options to a record. Knows nothing of MLflow or Optuna."""
+"""From bits, predictions and scores to records."""

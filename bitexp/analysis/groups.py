@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from bitexp.data.imagenet import display_name
 from bitexp.errors import InputError
 from bitexp.settings.names import split_outside_quotes, unquoted
 
@@ -40,6 +41,14 @@ def parse_comparisons(
     for comparison in comparisons:
         _check(comparison)
     return list(dict.fromkeys(comparisons))
+
+
+def group_names(comparison: Comparison, classes: Sequence[str]) -> list[str]:
+    """Groups by their classes' names, or by folder where two classes share a name."""
+    names = {folder: display_name(folder) for folder in classes}
+    uses = Counter(names.values())
+    shown = {folder: name if uses[name] == 1 else folder for folder, name in names.items()}
+    return ["+".join(shown[label] for label in group) for group in comparison]
 
 
 def _parts(text: str, separator: str) -> list[str]:

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Final
 
 import numpy as np
-from scipy.special import softmax
-from torch import Tensor
 
 from bitexp.bits.packed import Bits
-from bitexp.models.extraction import Features
 
 
 @dataclass(frozen=True)
@@ -21,21 +19,6 @@ class View:
     confidence: np.ndarray
     distance: np.ndarray
 
-    @classmethod
-    def concatenate(cls, parts: Sequence["View"]) -> "View":
-        bits, *rest = zip(*(vars(part).values() for part in parts), strict=True)
-        return cls(Bits.concatenate(bits), *map(np.concatenate, rest))
-
-
-def summarise(features: Features, images: Tensor, clean: Tensor) -> dict[str, np.ndarray]:
-    """Every field of a view but its bits."""
-    return {
-        "latent": features.latent,
-        "prediction": features.logits.argmax(axis=1),
-        "confidence": softmax(features.logits.astype(np.float64), axis=1).max(axis=1),
-        "distance": (images.float() - clean).flatten(1).norm(dim=1).cpu().numpy() / 255,
-    }
-
 
 @dataclass(frozen=True)
 class Twins:
@@ -46,9 +29,11 @@ class Twins:
     tried: np.ndarray
 
     def fooled(self, clean: View) -> np.ndarray:
+        """Whether each twin differs from its source and gets another prediction."""
         return (self.attacked.distance > 0) & (self.attacked.prediction != clean.prediction)
 
     def kept(self, clean: View, pairs: str) -> np.ndarray:
+        """Whether each pair is used, under the setting ``pairs``."""
         return self.fooled(clean) if pairs == "fooled" else self.attacked.distance > 0
 
 
@@ -56,6 +41,7 @@ class Samples:
     """Chosen rows of several views, stacked. Each part is a view, a row mask and a kind."""
 
     CLEAN, ATTACKED, NOISE = range(3)
+    KINDS: Final = ("clean", "attacked", "noise")
 
     def __init__(self, parts: Sequence[tuple[View, np.ndarray, int]]) -> None:
         self.bits = Bits.concatenate([view.bits[rows] for view, rows, _ in parts])

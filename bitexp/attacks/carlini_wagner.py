@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from bitexp.attacks.base import input_gradient, to_levels
+from bitexp.attacks.base import Attack, Model
+from bitexp.data.scaling import to_levels
 
 # Black and white start this far inside the box: near enough to round back to themselves, far
 # enough that tanh is not flat and they can move.
@@ -27,7 +28,7 @@ def _margin(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class CarliniWagner:
+class CarliniWagner(Attack):
     """Minimises squared distance + c * margin in tanh space, searching for each image's c.
 
     Adam moves a pixel by about ``learning_rate`` a step whatever c is, which in a short round is
@@ -45,12 +46,11 @@ class CarliniWagner:
     step_growth: float = 10.0
 
     def perturb(
-        self, model: nn.Module, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
+        self, model: Model, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
     ) -> Tensor:
         """The nearest candidate of any round that fooled the model, or NaN where none did."""
         if labels is None:
-            with torch.no_grad():
-                labels = model(images).argmax(dim=1)
+            labels = model.logits(images).argmax(dim=1)
         each = (-1,) + (1,) * (images.ndim - 1)
         start = torch.atanh(images.clamp(_INSET, 1 - _INSET) * 2 - 1)
         best, least = torch.full_like(images, torch.nan), images.new_full((len(images),), torch.inf)
@@ -65,7 +65,7 @@ class CarliniWagner:
                 squashed = torch.lerp(start, position, stride.view(each)).tanh()
                 smooth = (squashed + 1) / 2
                 candidate = to_levels(smooth).to(smooth) / 255 if self.rounded else smooth
-                slope, logits = input_gradient(model, candidate, labels, _margin)
+                slope, logits = model.gradient(candidate, labels, _margin)
                 distance = (candidate - images).square().flatten(1).sum(dim=1)
                 if step == self.steps // 2:
                     halfway = distance

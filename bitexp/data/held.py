@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ from bitexp.threads import spans
 # Floats this close to a grey level, in grey levels, were 8-bit pixels before they were scaled.
 _ON_A_LEVEL = 1e-3
 _VALUES_AT_ONCE = 2**20
+Values = TypeVar("Values", Tensor, np.ndarray)
 
 
 class Spool:
@@ -62,12 +63,17 @@ class HeldPicture:
     dtype: str
     place: np.ndarray | tuple[Spool, int] = field(compare=False)
     rounded: bool = False
+    transposed: bool = False
 
     def in_eight_bits(self) -> "HeldPicture":
         """The image rounded to grey levels, as its attacked twins are."""
         if self.dtype == "uint8" or self.rounded:
             return self
         return replace(self, digest=f"{self.digest}-rounded", rounded=True)
+
+    def with_channels_first(self) -> "HeldPicture":
+        """The image with its last axis moved to the front."""
+        return replace(self, transposed=True)
 
     def values(self, framing: Framing | None) -> np.ndarray:
         """The pixels, framed unless they have the framing's shape already."""
@@ -77,15 +83,17 @@ class HeldPicture:
             spool, start = self.place
             pixels = np.fromfile(spool.path, self.dtype, math.prod(self.shape), offset=start)
             pixels = pixels.reshape(self.shape)
+        if self.transposed:
+            pixels = pixels.transpose(2, 0, 1)
         if self.rounded:
             pixels = to_levels(torch.from_numpy(pixels)).numpy()
         return pixels if framing is None else framed(torch.from_numpy(pixels), framing).numpy()
 
 
-def channels_first(image: Tensor) -> Tensor:
+def channels_first(image: Values) -> Values:
     """An image as ``[channel, row, column]``, from that or from one of the other usual forms."""
     if image.ndim == 3 and image.shape[2] <= 4 < image.shape[0]:
-        return image.permute(2, 0, 1)
+        return image.swapaxes(0, 2).swapaxes(1, 2)
     return image[None] if image.ndim == 2 else image
 
 
@@ -177,7 +185,9 @@ def _name(stream: Stream, batch: Batch, index: int, row: int) -> str:
 
 
 def _picture(name: str, pixels: np.ndarray, spool: Spool | None) -> HeldPicture:
-    digest = digest_bytes(str(pixels.shape).encode(), pixels)
+    # The digest decides the side of the split, which the order of the axes should not.
+    planes = channels_first(pixels)
+    digest = digest_bytes(str(planes.shape).encode(), np.ascontiguousarray(planes))
     place = (spool, spool.append(pixels)) if spool else pixels
     return HeldPicture(name, digest, pixels.shape, pixels.dtype.name, place)
 

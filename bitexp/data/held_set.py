@@ -46,6 +46,7 @@ class HeldSet:
         self._labels = [self._named(side, class_names) for side in self._sides]
         found = {label for labels in self._labels for label in labels}
         self.classes = sorted(found, key=lambda name: (self.numbers.get(name, 0), name))
+        self.has_class_names = bool(self._sides[0].class_names)
         self.is_labelled = all(side.labels[0] is not None for side in self._sides)
 
     def _named(self, side: HeldImages, class_names: list[str] | None) -> list[str]:

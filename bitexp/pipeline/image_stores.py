@@ -33,16 +33,17 @@ class ImageStore(Protocol):
 class GrowingRows:
     """An array that grows in place, so that it never needs twice its size."""
 
-    def __init__(self, like: np.ndarray) -> None:
-        self._shape, self._dtype, self._bytes = like.shape[1:], like.dtype, bytearray()
+    def __init__(self) -> None:
+        self._bytes, self._like = bytearray(), np.empty(0)
 
     def append(self, rows: np.ndarray) -> None:
         """Adds rows at the end."""
-        self._bytes += np.ascontiguousarray(rows, self._dtype).data.cast("B")
+        self._like = np.empty((0, *rows.shape[1:]), rows.dtype)
+        self._bytes += np.ascontiguousarray(rows).data.cast("B")
 
     def array(self) -> np.ndarray:
         """A view of the rows. It must be let go before more are added."""
-        return np.frombuffer(self._bytes, self._dtype).reshape(-1, *self._shape)
+        return np.frombuffer(self._bytes, self._like.dtype).reshape(-1, *self._like.shape[1:])
 
 
 class _MemoryColumn:
@@ -57,7 +58,7 @@ class _MemoryColumn:
     def put(self, rows: Sequence[str], arrays: Arrays) -> None:
         if self._keeps:
             for name, array in arrays.items():
-                self._arrays.setdefault(name, GrowingRows(array)).append(array)
+                self._arrays.setdefault(name, GrowingRows()).append(array)
             self._places |= {row: place for place, row in enumerate(rows, self._count)}
             self._count += len(rows)
 

@@ -16,7 +16,6 @@ from bitexp.bits.packed import Bits
 from bitexp.data.framing import Framing
 from bitexp.data.labelled import AnyPicture, load_pixels
 from bitexp.data.scaling import unit_range
-from bitexp.errors import NotApplicableError
 from bitexp.models.layers import Site, Tap
 from bitexp.models.subject import Subject
 from bitexp.pipeline.image_stores import Column, ImageStore
@@ -71,8 +70,9 @@ class Pipeline:
     def lacking(
         self,
         pictures: Iterable[AnyPicture],
-        variants: Sequence[Variant],
+        *,
         wanted: Sequence[Quantity],
+        variants: Sequence[Variant] = (CLEAN,),
     ) -> list[AnyPicture]:
         """The distinct pictures for which the store lacks some quantity of some variant."""
         columns = [(variant, self._column(variant, each)) for variant in variants for each in wanted]
@@ -85,11 +85,12 @@ class Pipeline:
     def fill(
         self,
         pictures: Iterable[AnyPicture],
-        variants: Sequence[Variant],
+        *,
         wanted: Sequence[Quantity],
+        variants: Sequence[Variant] = (CLEAN,),
     ) -> None:
         """Computes what is lacking. An image is loaded once, and one pass reads all of a variant."""
-        missing = self.lacking(pictures, variants, wanted)
+        missing = self.lacking(pictures, wanted=wanted, variants=variants)
         self._each_batch(missing, partial(self._fill_batch, variants, wanted))
 
     def _each_batch(
@@ -114,8 +115,7 @@ class Pipeline:
     ) -> None:
         attacked: dict[Attack, Tensor] = {}
         for variant in variants:
-            # With one variant, all of them are known to lack it.
-            missing = self.lacking(pictures, [variant], wanted) if variants[1:] else pictures
+            missing = self.lacking(pictures, wanted=wanted, variants=[variant])
             if not missing:
                 continue
             images = clean
@@ -187,12 +187,12 @@ class Pipeline:
 
     def units(self, pictures: Sequence[AnyPicture], site: Site) -> np.ndarray:
         """``[image, unit]`` values of the clean images at a site."""
-        self.fill(pictures, [CLEAN], [site])
+        self.fill(pictures, wanted=[site])
         return self._get(pictures, CLEAN, site)["units"]
 
     def predictions(self, pictures: Sequence[AnyPicture]) -> np.ndarray:
         """The output that the model picks for each clean image."""
-        self.fill(pictures, [CLEAN], [VERDICT])
+        self.fill(pictures, wanted=[VERDICT])
         return self._get(pictures, CLEAN, VERDICT)["prediction"]
 
     def view(
@@ -234,11 +234,3 @@ class Pipeline:
 
         self._each_batch([pictures[index] for index in missing], step)
         return Outcomes(**column.get(rows))
-
-
-def latent_for_detection(subject: Subject) -> Site:
-    """Where the embedding is read. A model on which attacks cannot be detected is refused."""
-    subject.require_logits()
-    if subject.latent is None:
-        raise NotApplicableError("the model has no hidden layer to read an embedding from")
-    return subject.latent

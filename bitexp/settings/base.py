@@ -9,6 +9,7 @@ from bitexp.errors import InputError, unknown
 from bitexp.settings.values import Count, Span, Text, show
 
 MOST_TRIALS = 10_000
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
 class Settings(BaseModel):
@@ -20,6 +21,7 @@ class Settings(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
+        """The settings, or an ``InputError`` that names the first value that is wrong."""
         for name in values:
             if name not in cls.model_fields:
                 raise unknown("setting", name, cls.model_fields)
@@ -32,19 +34,25 @@ class Settings(BaseModel):
                 field = str(first["loc"][0])
                 reason = f"{field} is required. {cls.model_fields[field].description}"
             elif first["loc"]:
-                reason = f"{first['loc'][0]}: cannot use {show(first['input'])!r}: {reason}"
+                reason = f"{first['loc'][0]}: cannot use {show(first['input'])[:200]!r}: {reason}"
             raise InputError(reason) from None
 
     def typed(self) -> dict[str, str]:
         """Every setting that has a value, as it would be typed."""
-        return {name: show(value) for name, value in self if show(value)}
+        return {name: text for name, _ in self if (text := self.typed_value(name))}
+
+    def typed_value(self, name: str) -> str:
+        """One setting as it would be typed."""
+        return show(getattr(self, name))
 
 
 class SweepSettings(Settings):
+    """The settings of every experiment."""
+
     # Where and how a sweep runs changes no result, so these enter no key.
     EXECUTION: ClassVar = ("device", "threads", "scheduler", "cache", "experiment_name", "quiet")
 
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    seed: Seed = 0
     """Decides every random draw."""
     sampler: Literal["grid", "tpe"] = "grid"
     """Score every point on the test data, or search on validation data."""

@@ -28,13 +28,13 @@ def single_numbers(text: str, *, decimals: bool = True) -> Iterator[tuple[str, s
 def _has_thousands(text: str) -> bool:
     """Whether the text reads as a number such as 1,500 or 100,352.
 
-    100,300 and 64,128,256 do not. Nobody picks a number of six digits or more whose groups are
+    50,100 and 64,128,256 do not. Nobody picks a number of five digits or more whose groups are
     each round, while that is just how lists are picked.
     """
     if not _GROUPED.fullmatch(text):
         return False
     groups = text.partition(".")[0].split(",")
-    return len("".join(groups)) < 6 or not all(map(_is_round, groups))
+    return len("".join(groups)) < 5 or not all(map(_is_round, groups))
 
 
 def _is_round(digits: str) -> bool:

@@ -1,34 +1,36 @@
-"""Settings of the two experiments on photographs."""
+"""Settings of the experiments on photographs."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from bitexp.settings.base import Settings, SweepSettings
+from bitexp.settings.attacks import ATTACK_NAMES, SUPPLIED, AttackNames, AttackSettings
+from bitexp.settings.base import SweepSettings
 from bitexp.settings.comparisons import Groups
-from bitexp.settings.values import Count, Names, Number, Numbers, Share, Swept, Text
+from bitexp.settings.measures import MEASURES, Laplacian, MeasureNames, MeasureOptions
+from bitexp.settings.objects import Data, Model, Models, name_of
+from bitexp.settings.preprocessing import PreprocessingSettings
+from bitexp.settings.values import Count, Names, Share, Swept, Text, show
 
 DEFAULT_MODEL = "timm/resnet50.tv_in1k"
 
 
-class ModelSettings(Settings):
+class ModelSettings(PreprocessingSettings):
     """List a model's layers and their sizes."""
 
-    model: Text = DEFAULT_MODEL
-    """A timm name, a torchvision architecture or an MLflow model URI."""
-    weights: Names[Text] = ()
-    """Files of weights to compare: safetensors, state dicts or Lightning checkpoints."""
-    mean: Numbers[Number] | None = None
-    """The mean that the model subtracts from [0, 1] pixels, one value a channel."""
-    std: Numbers[Annotated[Number, Field(gt=0)]] | None = None
-    """The deviation that it divides by, one value a channel."""
-    size: Annotated[Count, Field(le=4096)] | None = None
-    """The side of the model's square input."""
+    model: Model = DEFAULT_MODEL
+    """A timm, torchvision or Hugging Face name, or an MLflow model URI."""
+
+    def typed_value(self, name: str) -> str:
+        """A live model is shown by its class."""
+        return name_of(self.model) if name == "model" else super().typed_value(name)
 
 
-class ImageSettings(SweepSettings, ModelSettings):
-    data: Text
-    """imagenette, mnist-5k, or a folder of class folders, with or without train/ and val/."""
+class ImageSettings(SweepSettings, PreprocessingSettings):
+    """The images of a sweep."""
+
+    data: Data
+    """imagenette, mnist-5k, hf:NAME, or a folder of class folders, with or without train/, val/."""
     labels: Text | None = None
     """For a flat folder of images: a list of file names and classes."""
     images_per_class: Count | None = None
@@ -38,8 +40,12 @@ class ImageSettings(SweepSettings, ModelSettings):
     precision: Literal["float32", "bfloat16"] = "float32"
     """bfloat16 extracts faster on CPUs that have it, and changes about 1% of late bits."""
 
+    def typed_value(self, name: str) -> str:
+        """A data object is shown by its class."""
+        return name_of(self.data) if name == "data" else super().typed_value(name)
 
-class FiedlerSettings(ImageSettings):
+
+class FiedlerSettings(ImageSettings, ModelSettings):
     """Partition images by the Fiedler vector of their bits, layer by layer."""
 
     groups: Groups = None
@@ -47,7 +53,9 @@ class FiedlerSettings(ImageSettings):
     layers: Names[Text] = ("all",)
     """Positions (1-17), names (layer4.2), last or all; 1..17 for a search."""
     k: Swept[Count] = (1000,)
-    """How many bits to select."""
+    """How many bits to select, or all of a layer that has fewer."""
+    laplacian: Laplacian = "normalised"
+    """The paper's is unnormalised, which fails beyond two groups."""
     separation: Share = 0.95
     """The accuracy at which the metric separating_k counts groups as separated."""
     objective: str = "fiedler_accuracy"
@@ -61,17 +69,17 @@ class FiedlerSettings(ImageSettings):
         )
 
 
-class DetectSettings(ImageSettings):
+class DetectSettings(ImageSettings, ModelSettings, AttackSettings):
     """Attack images, and detect the attacks from bits with a linear SVM."""
 
-    attacks: Names[Literal["fgsm", "pgd", "cw", "supplied", "all"]] = ("fgsm", "pgd")
+    attacks: AttackNames = ("fgsm", "pgd")
     """fgsm, pgd, cw, supplied, all. all pools the others listed; alone, it runs every attack."""
     epsilons: Swept[Share] = (2 / 255, 8 / 255)
     """Budgets of FGSM and PGD, used in whole grey levels."""
     layers: Names[Text] = ("last",)
     """Positions (1-17), names (layer4.2), last or all; 1..17 for a search."""
     k: Swept[Count] = (1000, 2048)
-    """How many bits to select."""
+    """How many bits to select, or all of a layer that has fewer."""
     classes: Names[Text] = ()
     """Classes to use, or one of the ImageNet sets random, broad, subclasses. Default: all."""
     adversarial: Text | None = None
@@ -84,19 +92,51 @@ class DetectSettings(ImageSettings):
     """What the detector learns to pass."""
     selection: Literal["shared", "separate"] = "shared"
     """separate selects other bits for attacked images, as the paper does. It leaks the answer."""
-    pgd_steps: Count = 10
-    """Steps of PGD, each a quarter of epsilon."""
-    cw_rounds: Count = 3
-    """Rounds of Carlini-Wagner's search for its constant."""
-    cw_steps: Count = 50
-    """Adam steps in each round."""
     objective: str = "svm_auroc"
     """The trial metric that Optuna records and a search optimises."""
 
     @model_validator(mode="after")
     def _attacks_can_run(self) -> Self:
         if not self.attacks:
-            raise ValueError("attacks: name at least one of fgsm, pgd, cw, supplied, all")
-        if "supplied" in self.attacks and not self.adversarial:
+            raise ValueError(f"attacks: name at least one of {', '.join(ATTACK_NAMES)}")
+        if SUPPLIED in self.attacks and not self.adversarial:
             raise ValueError("the attack 'supplied' needs --adversarial DIR")
+        return self
+
+
+class CompareSettings(ImageSettings, MeasureOptions):
+    """Measure several models or checkpoints on the same images, and compare their layers."""
+
+    models: Models = (("", DEFAULT_MODEL),)
+    """Models, as for --model. One model takes each of --weights; several take one each."""
+    measures: MeasureNames = tuple(name for name in MEASURES if name != "detection")
+    """Which of accuracy, robustness, fiedler, detection, smearing and h_c to compute."""
+    class_pairs: Count | None = None
+    """Without groups, average over this many seeded pairs. Default: every class is a group."""
+    layers: Names[Text] = ("all",)
+    """The layers of each model to partition and to compare."""
+    cka: Literal["biased", "unbiased"] = "biased"
+    """The usual form of CKA, or the one that is near zero for unrelated layers."""
+    cka_images: Count = 1000
+    """CKA uses the test images, or this many of them, evenly spaced."""
+    objective: str = "fiedler_accuracy"
+    """The trial metric that Optuna records."""
+
+    def typed_value(self, name: str) -> str:
+        """Models are shown by their labels, or else by their names or classes."""
+        if name == "models":
+            return show([label or name_of(model) for label, model in self.models])
+        return super().typed_value(name)
+
+    @model_validator(mode="after")
+    def _weights_have_their_models(self) -> Self:
+        if self.sampler != "grid":
+            raise ValueError("compare measures every model, so it has nothing to search")
+        if not self.models:
+            raise ValueError("models: name at least one")
+        if len(self.models) > 1 and len(self.weights) not in (0, len(self.models)):
+            raise ValueError(
+                f"there are {len(self.models)} models and {len(self.weights)} weights; give one "
+                "model, or weights for each (- keeps a model's own)"
+            )
         return self

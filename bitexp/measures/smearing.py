@@ -1,30 +1,26 @@
-"""Smearing and H_c as records, with the counts that make them comparable."""
-
-from typing import Any
+"""Smearing as a record, with the counts that make it comparable."""
 
 import numpy as np
-from torch import nn
 
 from bitexp.errors import NotApplicableError
-from bitexp.models.head import hessian_correlations
-from bitexp.modularity.hessian import mean_correlation
+from bitexp.measures.analysis import Analysis
+from bitexp.models.layers import Site
 from bitexp.modularity.relay import greedy_removal
 from bitexp.modularity.smearing import smearing
-from bitexp.records import Record
+from bitexp.records import NOT_ENOUGH_DATA, Record
 
 SMEARING_METRICS = (
     *("smearing", "smearing_column", "smearing_pairwise", "smearing_shuffled"),
     *("smearing_images", "smearing_classes", "smearing_nodes", "unique_states"),
 )
-_HESSIAN_IMAGES = 100
 
 
 def smearing_record(
     hidden: np.ndarray,
     labels: np.ndarray,
-    predictions: np.ndarray,
     *,
     shuffle_seed: int | None,
+    predictions: np.ndarray | None = None,
     measure: str = "mutual",
     matrix_form: str = "accumulated",
     form: str = "column",
@@ -48,32 +44,38 @@ def smearing_record(
     return Record(metrics=metrics, arrays=arrays)
 
 
-def hessian_record(model: nn.Module, images: Any, labels: np.ndarray, seed: int) -> Record:
-    """H_c on 100 random images of each class, or all of a class that has fewer."""
-    rng = np.random.default_rng(seed)
-    members = (np.flatnonzero(labels == label) for label in np.unique(labels))
-    rows = np.concatenate([rng.permutation(m)[:_HESSIAN_IMAGES] for m in members])
-    matrix, head = hessian_correlations(model, images[rows], labels[rows])
-    return Record(
-        metrics={"h_c": mean_correlation(matrix)},
-        tags={"bitexp.h_c_layers": ", ".join(name or "the model's own" for name in head.modules)},
-        arrays={"hessian_correlations": matrix},
-    )
-
-
-def attempt(record: Record, name: str, measure: Any) -> None:
-    """Adds a measure's record to another, or notes why the measure does not apply."""
-    try:
-        record.absorb(measure())
-    except NotApplicableError as reason:
-        record.notes.append(f"{name} skipped: {reason}")
-
-
 def informative_units(activations: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
     """The sorted indices of the units that ANOVA's F, against the class, ranks highest."""
-    centred = activations - activations.mean(axis=0, dtype=float)
+    centred = activations - activations.mean(axis=0, dtype=float).astype(activations.dtype)
     between = sum(
-        centred[labels == c].sum(axis=0) ** 2 / np.sum(labels == c) for c in np.unique(labels)
+        centred[labels == c].sum(axis=0, dtype=float) ** 2 / np.sum(labels == c)
+        for c in np.unique(labels)
     )
-    explained = between / np.maximum(np.square(centred).sum(axis=0), 1e-20)
-    return np.sort(np.argsort(-explained, kind="stable")[:count])
+    total = np.einsum("ij,ij->j", centred, centred, dtype=float)
+    return np.sort(np.argsort(-between / np.maximum(total, 1e-20), kind="stable")[:count])
+
+
+def _site(analysis: Analysis) -> Site:
+    name, subject = analysis.options.relay_layer, analysis.subject
+    site = subject.latent if name is None else subject.choose_site(name)
+    if site is None:
+        raise NotApplicableError("no hidden layer was found; name one as relay_layer")
+    return site
+
+
+def check(analysis: Analysis) -> None:
+    """Refuses a ``relay_layer`` that is not there."""
+    _site(analysis)
+
+
+def measure(analysis: Analysis) -> Record:
+    """Smearing on the test side, of the units that the training side ranks highest."""
+    site, test, labels = _site(analysis), analysis.is_test, analysis.class_of
+    if test.all() or not test.any():
+        raise NotApplicableError(f"{NOT_ENOUGH_DATA}: it needs training and test images")
+    units = analysis.pipeline.units(analysis.pictures(np.arange(len(test))), site)
+    nodes = informative_units(units[~test], labels[~test], analysis.options.units)
+    record = smearing_record(units[test][:, nodes], labels[test], shuffle_seed=analysis.options.seed)
+    record.tags["bitexp.relay_layer"] = site.name
+    record.arrays |= {"relay_units": nodes, "relay_rows": np.flatnonzero(test)}
+    return record

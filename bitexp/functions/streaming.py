@@ -1,0 +1,127 @@
+"""Taking a model and data as users give them, one batch at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from bitexp.analysis.labels import output_positions
+from bitexp.data.batching import rebatched, stacked, with_example
+from bitexp.data.held import framed
+from bitexp.data.held_set import with_each_image
+from bitexp.data.randomness import own_randomness
+from bitexp.data.scaling import Scaling
+from bitexp.data.sides import evaluation_data
+from bitexp.data.streams import Batch, Stream, open_stream
+from bitexp.errors import InputError
+from bitexp.models.spec import LoadedModel, ModelSpec, Preprocessing, forget_models
+from bitexp.models.subject import Subject
+from bitexp.settings.preprocessing import Normalisation
+
+Channels = float | Sequence[float] | None
+
+# Folding costs a few forward passes, which fewer images than this cannot repay.
+FOLD_FROM = 16
+
+
+def scaling_of(mean: Channels, std: Channels) -> Scaling:
+    """The scaling that ``mean`` and ``std`` describe, once they are checked."""
+    if mean is None and std is None:
+        return Scaling()
+    given = Normalisation.parse({"mean": mean, "std": std})
+    return Scaling(given.mean or (0.0,), given.std or (1.0,))
+
+
+def load_named(name: str) -> LoadedModel:
+    """A model by name, with its own preprocessing."""
+    try:
+        return ModelSpec.of(name, None, Preprocessing(), "").load()
+    finally:
+        forget_models()
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """A model, and the images and labels of the data in batches that suit it."""
+
+    subject: Subject
+    batches: Iterator[tuple[Tensor, list | None]]
+    class_names: list[str] | None
+    output_names: list[str] | None
+
+    def labelled(self) -> Iterator[tuple[Tensor, np.ndarray]]:
+        """The batches, with their labels as positions among the model's outputs."""
+        outputs, positions = self.subject.classes, None
+        if names := self.class_names:
+            numbers = {name: number for number, name in enumerate(names)}
+            found = output_positions(names, outputs, numbers=numbers, published=self.output_names)
+            positions = np.array([found[name] for name in names])
+        for images, labels in self.batches:
+            numbers_given = _whole_numbers(labels, outputs if positions is None else len(positions))
+            yield images, numbers_given if positions is None else positions[numbers_given]
+
+
+def _whole_numbers(labels: list | None, outputs: int) -> np.ndarray:
+    if labels is None:
+        raise InputError("the data has no labels; give one for each image")
+    array = np.array(labels)
+    if array.dtype.kind not in "biuf" or np.any(array != array.astype(np.int64)):
+        raise InputError("labels must be whole numbers: each is the position of a model output")
+    if array.min() < 0 or array.max() >= outputs:
+        raise InputError(
+            f"labels run from {array.min()} to {array.max()}, "
+            f"but the model has outputs 0 to {outputs - 1}"
+        )
+    return array.astype(np.int64)
+
+
+@contextmanager
+def streamed(
+    model: Any, data: Any, labels: Any, scaling: Scaling, *, as_pixels: bool
+) -> Iterator[Streamed]:
+    """Opens the data, and readies the model for as long as the context lasts.
+
+    With ``as_pixels`` the batches lie in [0, 1], as an attack needs. Otherwise floats reach the
+    model exactly as they came, whatever their range.
+    """
+    with own_randomness():
+        stream, named = open_stream(evaluation_data(data), labels), None
+        if isinstance(model, str):
+            named = load_named(model)
+            pixels = with_each_image(stream, scaling.to_pixels).batches
+            batches = stacked(pixels, partial(framed, framing=named.framing))
+            subject = named.subject
+        else:
+            subject, batches = _readied(model, stream, scaling, as_pixels)
+        sized = rebatched(batches, subject.batch_size)
+        if not named:
+            convert = scaling.to_pixels if as_pixels else partial(_as_inputs, scaling)
+            sized = ((convert(images), some) for images, some in sized)
+        with subject.in_use():
+            names = None if labels is not None else stream.class_names
+            yield Streamed(subject, sized, names, named.class_names if named else None)
+
+
+def _readied(
+    model: Any, stream: Stream, scaling: Scaling, as_pixels: bool
+) -> tuple[Subject, Iterator[Batch]]:
+    example, batches = with_example(stacked(stream.batches, None), FOLD_FROM)
+    fold = len(example) >= FOLD_FROM
+    if as_pixels:
+        return Subject(model, scaling.to_pixels(example), scaling, fold=fold), batches
+    return Subject(model, _as_inputs(scaling, example), fold=fold), batches
+
+
+def _as_inputs(scaling: Scaling, images: Tensor) -> Tensor:
+    """Floats as they are, and grey levels as the model takes them."""
+    if not images.is_floating_point():
+        return images if scaling.is_identity else scaling.to_inputs(images)
+    if not scaling.is_identity:
+        scaling.to_pixels(images)
+    elif not all(extreme.isfinite() for extreme in images.aminmax()):
+        raise InputError("the images hold NaN or infinity")
+    return images

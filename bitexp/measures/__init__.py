@@ -1,0 +1,1 @@
+"""What is measured on one model. The measures are registered in ``settings.measures``."""
