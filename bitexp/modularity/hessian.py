@@ -19,7 +19,7 @@ from bitexp.threads import spans
 
 __all__ = ["Linear", "Step", "class_correlations", "mean_correlation"]
 
-_WORKING_VALUES = 2**21
+_WORKING_VALUES = 2**19
 # A diagonal whose deviation is this small a share of its mean differs only by rounding.
 _CONSTANT = 1e-6
 
@@ -77,22 +77,24 @@ def _factors(
     widths = [len(layer.weight) for layer in layers]
     units = inputs.new_empty(count, sum(widths))
     hidden = [inputs.new_empty(count, width) for width in widths[:-1]]
-    logit_extremes: list[Tensor] = []
     peaks = inputs.new_empty(count, dtype=torch.float64)
     jacobian_values = sum(widths[2:]) * max(widths)
-    for span in spans(count, max(1, _WORKING_VALUES // (sum(widths) + jacobian_values))):
+    chunks = spans(count, max(1, _WORKING_VALUES // (sum(widths) + jacobian_values)))
+    # Made beforehand: small results kept between the chunks would fragment the heap.
+    logit_ranges = inputs.new_empty(len(chunks), 2, widths[-1])
+    for span, logit_range in zip(chunks, logit_ranges, strict=True):
         found = second_derivatives(steps, inputs[span], labels[span])
         diagonals = torch.cat(found.diagonals, dim=1)
         peaks[span] = diagonals.abs().amax(dim=1).clamp(min=torch.finfo(torch.float64).tiny)
         units[span] = diagonals / peaks[span, None]
         for whole, part in zip(hidden, found.inputs[1:], strict=True):
             whole[span] = part
-        logit_extremes += [found.logits.amin(dim=0), found.logits.amax(dim=0)]
+        logit_range[0], logit_range[1] = found.logits.amin(dim=0), found.logits.amax(dim=0)
     require_finite(peaks)
     refuse_collapsed(inputs, "the last layers' inputs")
     for values in hidden:
         refuse_collapsed(values, "the hidden values")
-    refuse_collapsed(torch.stack(logit_extremes), "the outputs")
+    refuse_collapsed(logit_ranges.flatten(0, 1), "the outputs")
 
     class_peaks = torch.zeros_like(peaks).scatter_reduce_(0, members, peaks, "amax")
     units *= (peaks / class_peaks[members])[:, None].to(units.dtype)
