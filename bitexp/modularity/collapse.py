@@ -3,7 +3,6 @@
 from typing import Any
 
 from bitexp.errors import NotApplicableError
-from bitexp.threads import spans
 
 # Equal values can differ in their last digits when they come from different batches.
 _ROUNDING = 1e-6
@@ -17,8 +16,8 @@ def refuse_collapsed(values: Any, what: str) -> None:
     ``what`` names the values in the message.
     """
     tolerance = _ROUNDING * abs(values[0])
-    for span in spans(len(values), _IMAGES_AT_ONCE):
-        if (abs(values[span] - values[0]) > tolerance).any():
+    for start in range(0, len(values), _IMAGES_AT_ONCE):
+        if (abs(values[start : start + _IMAGES_AT_ONCE] - values[0]) > tolerance).any():
             return
     raise NotApplicableError(
         f"{what} are the same for every image: the network has collapsed, or the images are equal"

@@ -1,6 +1,7 @@
 """The covariances of the classes' Hessian diagonals, without ever holding those diagonals.
 
-A class's diagonal over a weight matrix is the sum over its images of ``outer(units, inputs ** 2)``.
+A class's diagonal over a weight matrix is the sum over its images of ``outer(units, inputs ** 2)``,
+and over a bias the sum of ``units``.
 """
 
 import math
@@ -17,30 +18,30 @@ _PAIRED_IMAGES = 1024
 
 
 class Factors(NamedTuple):
-    """A weight matrix's ``[image, output]`` second derivatives and its ``[image, input]`` inputs.
-
-    A bias is a weight matrix whose one input is 1.
-    """
+    """A layer's ``[image, output]`` second derivatives and its ``[image, input]`` inputs."""
 
     units: Tensor
     inputs: Tensor
+    has_bias: bool
 
     @property
     def parameters(self) -> int:
-        """How many weights the matrix has."""
+        """How many weights the layer has, biases aside."""
         return self.units.shape[1] * self.inputs.shape[1]
 
 
 def class_covariances(matrices: Sequence[Factors], members: Tensor) -> tuple[Tensor, Tensor]:
-    """The classes' float64 covariances and means, over the parameters of all the matrices.
+    """The classes' float64 covariances and means, over the parameters of all the layers.
 
     ``members`` gives each image's class, numbered from 0 with none left out.
     """
     images, classes = len(members), int(members.max()) + 1
-    parameters = sum(matrix.parameters for matrix in matrices)
+    biases = _bias_diagonals(matrices, members, classes)
+    parameters = biases.shape[1] + sum(matrix.parameters for matrix in matrices)
     totals = [_class_totals(matrix, members, classes) for matrix in matrices]
-    means = torch.stack(totals).sum(dim=0) / parameters
-    products = means.new_zeros(classes, classes)
+    means = sum(totals, biases.sum(dim=1)) / parameters
+    biases -= means[:, None]
+    products = biases @ biases.T
     for matrix, total in zip(matrices, totals, strict=True):
         cost_by_images = images**2 * (matrix.units.shape[1] + matrix.inputs.shape[1])
         cost_by_parameters = (images + classes**2) * matrix.parameters
@@ -51,6 +52,15 @@ def class_covariances(matrices: Sequence[Factors], members: Tensor) -> tuple[Ten
         else:
             products += _centred_products_by_parameters(matrix, members, means)
     return products / parameters, means
+
+
+def _bias_diagonals(matrices: Sequence[Factors], members: Tensor, classes: int) -> Tensor:
+    """``[class, bias]``, which is small enough to hold whole."""
+    parts = [matrices[0].units.new_empty(classes, 0)]
+    for units, _, has_bias in matrices:
+        if has_bias:
+            parts.append(units.new_zeros(classes, units.shape[1]).index_add_(0, members, units))
+    return torch.cat(parts, dim=1).double()
 
 
 def _class_totals(matrix: Factors, members: Tensor, classes: int) -> Tensor:

@@ -69,7 +69,7 @@ def _moved_to(step: Step, like: Tensor) -> Step:
 def _factors(
     steps: Sequence[Step], inputs: Tensor, labels: Tensor, members: Tensor
 ) -> list[Factors]:
-    """The factors of every weight matrix and bias, with each class on a scale of its own.
+    """The factors of every linear layer, with each class on a scale of its own.
 
     A correlation ignores that scale, and it keeps a confident class within float32's range.
     """
@@ -101,10 +101,5 @@ def _factors(
     # Products of smaller values would be denormal, which is slow.
     torch.hardshrink(units, torch.finfo(units.dtype).tiny ** 0.5, out=units)
 
-    factors = []
-    by_layer = zip(layers, units.split(widths, dim=1), [inputs, *hidden], strict=True)
-    for layer, own_units, own_inputs in by_layer:
-        factors.append(Factors(own_units, own_inputs))
-        if layer.bias is not None:
-            factors.append(Factors(own_units, inputs.new_ones(count, 1)))
-    return factors
+    has_bias = [layer.bias is not None for layer in layers]
+    return list(map(Factors, units.split(widths, dim=1), [inputs, *hidden], has_bias))
