@@ -28,6 +28,6 @@ dependencies:
       - scipy>=1.13
       - threadpoolctl>=3.5
       - timm>=1.0.15
-      - torch>=2.6
-      - torchvision>=0.21
+      - torch>=2.9
+      - torchvision>=0.24
       - tqdm>=4.66

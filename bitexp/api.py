@@ -53,6 +53,11 @@ def detect_sweep(**settings: Any) -> SweepResult:
     return _sweep("detect", settings)
 
 
+def compare_sweep(**settings: Any) -> SweepResult:
+    """Runs ``bitexp compare``. ``models`` is a list of names or modules, or a dict of them."""
+    return _sweep("compare", settings)
+
+
 def redraw_report(run_id: str, folder: str | Path | None = None) -> None:
     """Draws a sweep's report again from MLflow alone, onto its run or into a folder."""
     client = Location.current().open()
@@ -68,18 +73,19 @@ def redraw_report(run_id: str, folder: str | Path | None = None) -> None:
 
 
 def load_detector(
-    run_id: str, *, weights: str | Path | None = None, device: str = "auto"
+    run_id: str, *, weights: str | Path | None = None, device: str = "auto", model: Any = None
 ) -> "SavedDetector":
     """The detector of a ``detect`` trial, or of a sweep's best trial.
 
-    ``weights`` is for a weights file that has moved since.
+    ``weights`` is for a weights file that has moved since. ``model`` is for a detector that was
+    fitted on a live module, or whose model has moved.
     """
     from bitexp.experiments.saved_detector import SavedDetector
 
     client = Location.current().open()
     tags = find_run(client, run_id).data.tags
     trial, _ = read_run(client, tags.get("bitexp.best_trial", run_id))
-    return SavedDetector(trial, weights, device)
+    return SavedDetector(trial, weights, device, model)
 
 
 def score_images(

@@ -3,7 +3,6 @@
 MLflow imports this module for every evaluation, so it loads nothing heavy until it is asked for.
 """
 
-import sys
 from functools import partial
 from typing import Any
 
@@ -16,19 +15,37 @@ _OWN_OPTIONS = {"pixel_range", "relay_layer", "class_pairs"}
 
 
 class Evaluator(ModelEvaluator):
+    """Runs when it is named, for ``model_type="bitexp"``, or when one of its options is given.
+
+    MLflow makes an instance for each evaluation. It asks a named evaluator once whether it can
+    evaluate, and any other twice, since it polls them all first.
+    """
+
     name = "bitexp"
 
-    @classmethod
-    def can_evaluate(cls, *, model_type: str, evaluator_config: Any, **_: Any) -> bool:
-        # MLflow passes the same arguments whether it polls every installed evaluator or runs one
-        # that the user named. Only the caller differs; if that is ever renamed, we stay out.
-        named = sys._getframe(1).f_code.co_name == "_evaluate"
-        return named or model_type == "bitexp" or bool(_OWN_OPTIONS & set(evaluator_config or ()))
+    def __init__(self) -> None:
+        self._times_asked = 0
+
+    def can_evaluate(self, **_: Any) -> bool:  # type: ignore[override]
+        """Always, since only ``evaluate`` can tell whether it was named."""
+        self._times_asked += 1
+        return True
 
     def evaluate(
-        self, *, dataset: Any, run_id: str, evaluator_config: Any, model: Any = None, **context: Any
-    ) -> EvaluationResult:
-        from bitexp.analysis.model import analyse_model
+        self,
+        *,
+        model_type: str,
+        dataset: Any,
+        run_id: str,
+        evaluator_config: Any,
+        model: Any = None,
+        **context: Any,
+    ) -> EvaluationResult | None:
+        """Logs ``analyse_model``'s record to the run, or does nothing if it was only polled."""
+        config = dict(evaluator_config or {})
+        if self._times_asked > 1 and model_type != self.name and not _OWN_OPTIONS & set(config):
+            return None
+        from bitexp.functions.analyse import analyse_model
         from bitexp.records import Record
         from bitexp.reports.publish import write_analysis
         from bitexp.tracking.artifacts import write_record
@@ -39,12 +56,19 @@ class Evaluator(ModelEvaluator):
                 "bitexp needs the URI of a logged PyTorch model; for a module, call "
                 "bitexp.analyse_model"
             )
-        if dataset.labels_data is None:
+        # MLflow itself takes only tables, so a loader or a data module comes through the config.
+        if (images := config.pop("data", None)) is not None:
+            labels = None
+        elif dataset.labels_data is None:
             raise InputError("bitexp needs targets=, one label for each row")
-        options = _signature_shape(model) | dict(evaluator_config or {})
-        record = analyse_model(
-            model.get_raw_model(), dataset.features_data, dataset.labels_data, **options
+        else:
+            images, labels = dataset.features_data, dataset.labels_data
+        network = model.get_raw_model()
+        # The transformers flavour logs a pipeline around the network.
+        network = (
+            network if hasattr(network, "named_modules") else getattr(network, "model", network)
         )
+        record = analyse_model(network, images, labels, **_signature_shape(model) | config)
         record.name = "bitexp analysis"
         # MLflow logs the returned metrics itself, but only for a model that has an id.
         metrics = {} if context.get("model_id") else record.metrics

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from bitexp.settings.base import SweepSettings
 from bitexp.settings.dropout import DropoutSettings
-from bitexp.settings.images import DetectSettings, FiedlerSettings
+from bitexp.settings.images import CompareSettings, DetectSettings, FiedlerSettings
 
 
 @dataclass(frozen=True)
 class Registration:
+    """An experiment's settings, its ``Experiment`` class and its report module."""
+
     settings: type[SweepSettings]
     experiment: str
     reporter: str
@@ -23,5 +25,8 @@ EXPERIMENTS = {
     ),
     "detect": Registration(
         DetectSettings, "bitexp.experiments.detect:Detect", "bitexp.reports.detect"
+    ),
+    "compare": Registration(
+        CompareSettings, "bitexp.experiments.compare:Compare", "bitexp.reports.compare"
     ),
 }

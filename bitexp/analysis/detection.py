@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from sklearn.metrics import roc_curve
 
-from bitexp.analysis.baselines import Mahalanobis
-from bitexp.analysis.ranking import MEASURES, resampled_measures, with_interval
+from bitexp.analysis.detector_features import FEATURES, Fitting
+from bitexp.analysis.ranking import resampled_measures, with_interval
 from bitexp.analysis.views import Samples, Twins, View
-from bitexp.bits.detector import BitDetector, linear_svm
+from bitexp.bits.detector import BitDetector
 from bitexp.bits.packed import Bits
 from bitexp.bits.rdm import compare_rdms, cosine_rdm, hamming_rdm
 from bitexp.bits.selection import select_bits
@@ -18,15 +17,8 @@ from bitexp.records import NOT_ENOUGH_DATA, Record, finite, grouped
 
 FEWEST_PAIRS = 10
 _RDM_PAIRS = 250
-# The last two baselines have no threshold, so they have no accuracy.
-_REPORTED = {
-    "svm": MEASURES,
-    "latent": MEASURES,
-    "softmax": MEASURES[2:],
-    "mahalanobis": MEASURES[2:],
-}
 _COMPARED = ("accuracy", "auroc")
-_ESTIMATES = [f"{method}_{name}" for method, names in _REPORTED.items() for name in names]
+_ESTIMATES = [f"{method}_{name}" for method, each in FEATURES.items() for name in each.measures]
 _ESTIMATES += [f"bits_minus_latent_{name}" for name in _COMPARED]
 DETECTION_METRICS = (
     *(name + end for name in _ESTIMATES for end in ("", "_low", "_high")),
@@ -38,6 +30,8 @@ DETECTION_METRICS = (
 
 @dataclass(frozen=True)
 class DetectionOptions:
+    """The settings of ``bitexp detect`` that decide how a detector is fitted."""
+
     pairs: str = "fooled"
     negatives: str = "clean"
     selection: str = "shared"
@@ -53,11 +47,8 @@ class Detection:
     is_test: np.ndarray
     options: DetectionOptions
 
-    @cached_property
-    def _mahalanobis(self) -> Mahalanobis:
-        return Mahalanobis(self.clean.latent[~self.is_test], self.labels[~self.is_test])
-
     def samples(self, attacks: Sequence[Twins], *, test: bool, noise: bool) -> Samples:
+        """The kept pairs of one side, with their noise twins if asked."""
         side = self.is_test == test
         return Samples.paired(self.clean, attacks, side, self.options.pairs, noise=noise)
 
@@ -78,12 +69,9 @@ class Detection:
             return [Record(metrics=dict(shared), notes=[note]) for _ in ks]
 
         weights = "balanced" if with_noise or len(attacks) > 1 else None
-        latent_svm = linear_svm(class_weight=weights).fit(train.latent, train.truth)
-        baselines = {
-            "latent": latent_svm.decision_function(test.latent),
-            "softmax": -test.confidence,
-            "mahalanobis": self._mahalanobis(test.latent),
-        }
+        clean_side = self.clean.latent[~self.is_test], self.labels[~self.is_test]
+        fitting = Fitting(train, weights, *clean_side)
+        baselines = {name: f.score(fitting, test) for name, f in FEATURES.items() if f.score}
         resampled = {name: self._resampled(test, scores) for name, scores in baselines.items()}
         records = []
         for k in ks:
@@ -160,8 +148,8 @@ def _scores_record(
     metrics: dict[str, float] = {}
     arrays = {"sources": test.sources, "kinds": test.kinds}
     paired = test.kinds != Samples.NOISE
-    for method, names in _REPORTED.items():
-        for name in names:
+    for method, features in FEATURES.items():
+        for name in features.measures:
             metrics |= with_interval(f"{method}_{name}", measured[method][name])
         arrays[f"{method}_scores"] = scores[method]
         arrays[f"{method}_roc"] = np.stack(

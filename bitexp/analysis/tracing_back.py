@@ -1,7 +1,7 @@
 """Leading results back to the images and the units that they came from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from bitexp.data.held import channels_first
 from bitexp.data.imagenet import display_name
 from bitexp.data.labelled import AnyPicture, Source, load_pixels
 from bitexp.data.scaling import to_levels, unit_range
-from bitexp.records import AssignmentRow, BitRow, Record
+from bitexp.records import AssignmentRow, Record
 
 MOST_SHOWN = 24
 _THUMBNAIL_SIDE = 96
@@ -39,14 +39,12 @@ def assignments(
 
 def located_bits(columns: np.ndarray, layout: Layout) -> Record:
     """The table of selected bits by channel, row and column, and the layer's extent in each."""
-    places = zip(columns.tolist(), layout.locate(columns).tolist(), strict=True)
-    rows = [BitRow(bit=bit, channel=c, row=r, column=column) for bit, (c, r, column) in places]
     arrays = {"layer_shape": np.array([layout.channels, *layout.grid])}
-    return Record(arrays=arrays, tables={"selected_bits": rows})
+    return Record(arrays=arrays, tables={"selected_bits": layout.rows(columns)})
 
 
 def misassigned(
-    partitions: dict[str, tuple[list[AssignmentRow], Sequence[Source]]], framing: Framing | None
+    partitions: Mapping[str, tuple[list[AssignmentRow], Sequence[Source]]], framing: Framing | None
 ) -> Record:
     """Rows and small pictures of some misassigned images of each named partition.
 

@@ -9,11 +9,11 @@ import numpy as np
 from scipy.linalg import eigh
 from scipy.sparse.linalg import LinearOperator, eigsh
 
+from bitexp.arrays import as_array
 from bitexp.bits.clusters import clusters_by_k_means, clusters_by_qr
 from bitexp.bits.packed import Bits, as_bits
 from bitexp.bits.products import sum_over_bits, sum_over_images
 from bitexp.bits.rdm import as_rdm, hamming_rdm
-from bitexp.borrow import as_array
 from bitexp.errors import InputError, unknown
 from bitexp.threads import one_blas_thread
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bitexp.records import BitRow
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -50,3 +52,8 @@ class Layout:
         place = place - (places - math.prod(self.grid))
         row, column = np.where(place < 0, -1, np.divmod(place, self.grid[1]))
         return np.stack([channel, row, column], axis=-1)
+
+    def rows(self, columns: np.ndarray) -> list[BitRow]:
+        """``locate`` as the rows of a table."""
+        places = zip(columns.tolist(), self.locate(columns).tolist(), strict=True)
+        return [BitRow(bit=bit, channel=at[0], row=at[1], column=at[2]) for bit, at in places]

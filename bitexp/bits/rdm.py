@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from bitexp.arrays import as_array
 from bitexp.bits.hamming import COLUMNS_AT_ONCE, fill_distances
 from bitexp.bits.packed import as_bits
-from bitexp.borrow import as_array
 from bitexp.errors import InputError
 from bitexp.threads import parallel_map, spans
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from bitexp.bits.packed import as_bits
 from bitexp.arrays import as_array
+from bitexp.bits.packed import as_bits
 from bitexp.errors import InputError
 from bitexp.threads import parallel_map, spans
 

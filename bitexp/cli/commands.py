@@ -42,20 +42,22 @@ def recipes() -> None:
 
 def layers(**values: Any) -> None:
     settings = ModelSettings.parse(values)
-    from bitexp.models.classifier import ModelSpec
-    from bitexp.models.taps import choose_taps
+    from bitexp.models.spec import ModelSpec, Preprocessing
 
-    taps = next(iter(ModelSpec.each(settings).values())).load().taps
-    defaults = choose_taps(taps, ["all"])
-    print(f"{'layer':>5}  {'name':<32}{'shape':<16}{'bits':>10}")
+    given = Preprocessing(settings.mean, settings.std, settings.height_and_width, settings.resize)
+    subject = (
+        ModelSpec.of(settings.model, next(iter(settings.weights), None), given, "").load().subject
+    )
+    taps, defaults = subject.taps, subject.choose_taps(["all"])
+    width = max(30, *(len(tap.name) for tap in defaults)) + 2
+    print(f"{'layer':>5}  {'name':<{width}}{'shape':<16}{'bits':>10}")
     for tap in defaults:
-        print(
-            f"{tap.position:>5}  {tap.name:<32}{'x'.join(map(str, tap.shape)):<16}{tap.size:>10,}"
-        )
+        shape = "x".join(map(str, tap.layout.shape))
+        print(f"{tap.position:>5}  {tap.name:<{width}}{shape:<16}{tap.size:>10,}")
     if others := taps[len(defaults) :]:
         print(
-            f"{len(others)} earlier calls of reused ReLU modules can be named too, as in "
-            f"{others[0].name}."
+            f"{len(others)} more gates, in side branches or earlier calls of a reused module, can "
+            f"be named too, as in {others[0].name}."
         )
 
 

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from bitexp.errors import InputError, unknown
 from bitexp.registry import EXPERIMENTS
 from bitexp.settings.base import Settings, SweepSettings
-from bitexp.settings.images import ModelSettings
+from bitexp.settings.images import DEFAULT_MODEL, ModelSettings
 from bitexp.settings.values import brief, show
 from bitexp.version import VERSION
 
@@ -31,6 +31,8 @@ def _add_settings(parser: _Parser, settings: type[Settings], only: tuple[str, ..
         field = fields[name]
         default = "" if field.is_required() else field.default
         shown = brief(default) if isinstance(default, tuple) else show(default)
+        if name == "models":
+            shown = DEFAULT_MODEL
         text = f"{field.description} [{shown}]" if shown else str(field.description)
         switch: dict[str, Any] = {"nargs": "?", "const": "true"} if field.annotation is bool else {}
         parser.add_argument(
@@ -50,7 +52,7 @@ def build_parser() -> _Parser:
     def command(name: str, text: str | None, **options: Any) -> _Parser:
         return commands.add_parser(name, help=text, description=text, **options)
 
-    demo = command("demo", "A two-minute tour of all three experiments.")
+    demo = command("demo", "A two-minute tour of the papers' three experiments.")
     _add_settings(demo, SweepSettings, (*SweepSettings.EXECUTION, "seed"))
     for name, registration in EXPERIMENTS.items():
         sweep = command(

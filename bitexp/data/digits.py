@@ -30,22 +30,22 @@ class Digits:
     @cached_property
     def digest(self) -> str:
         arrays = (self.train_images, self.train_labels, self.test_images, self.test_labels)
-        return digest_bytes(*arrays, self.classes, repr(self.shape).encode())
+        return digest_bytes(*arrays, self.classes, str(list(self.shape)).encode())
 
 
 @dataclass(frozen=True)
 class DigitSource:
-    """How any process gets the data. ``reading`` is new for each sweep, so files are read anew."""
+    """How any process gets the data. ``sweep`` is new for each sweep, so files are read anew."""
 
     location: str
-    reading: str
+    sweep: str
     validation_seed: int | None = None
 
     @classmethod
-    def find(cls, source: str, downloads: Path, reading: str) -> "DigitSource":
+    def find(cls, source: str, downloads: Path, sweep: str) -> "DigitSource":
         if source.lower() == "mnist-5k":
-            return cls("mnist-5k", reading)
-        return cls(str(locate(source, IDX_SETS, downloads, "mnist-5k")), reading)
+            return cls("mnist-5k", sweep)
+        return cls(str(locate(source, IDX_SETS, downloads, "mnist-5k")), sweep)
 
     def load(self) -> Digits:
         return _load(self)
@@ -54,7 +54,7 @@ class DigitSource:
 @lru_cache(maxsize=2)
 def _load(source: DigitSource) -> Digits:
     if source.validation_seed is not None:
-        whole = DigitSource(source.location, source.reading).load()
+        whole = DigitSource(source.location, source.sweep).load()
         images = whole.train_images.reshape(-1, *whole.shape)
         labels = whole.classes[whole.train_labels]
         held = hold_out(labels.tolist(), range(len(labels)), source.validation_seed)

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from bitexp.data.class_names import group_spellings
@@ -10,8 +9,7 @@ from bitexp.data.imagenet import tidy_name, wnid_of
 from bitexp.data.label_list import read_labels
 from bitexp.data.labelled import Source, split_sources
 from bitexp.data.layout import Side, files_under, read_side, side_folders
-from bitexp.data.pictures import Picture, check_pictures, is_image
-from bitexp.data.splits import hold_out
+from bitexp.data.pictures import check_pictures, is_image
 from bitexp.errors import InputError, listing, printable
 from bitexp.store import Store, digest
 

@@ -65,16 +65,6 @@ class Framing:
     @classmethod
     def from_parts(cls, parts: Mapping[str, Any]) -> "Framing":
         """The inverse of ``parts``. Other keys are ignored."""
-        if "height" not in parts:
-            # Detectors of release 0.1.0 hold one side of a square.
-            return cls(
-                height=parts["size"],
-                width=parts["size"],
-                resize=(parts["resize"], parts["resize"]),
-                channels=parts["channels"],
-                interpolation=parts["interpolation"],
-                rounding="down" if parts["crop_rounds_down"] else "even",
-            )
         return cls(
             height=parts["height"],
             width=parts["width"],

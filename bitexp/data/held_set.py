@@ -63,7 +63,9 @@ class HeldSet:
                 raise InputError(f"labels must be whole numbers or names, not {label}")
             else:
                 number = int(label)
-                name_of[label] = names[number] if names and 0 <= number < len(names) else str(number)
+                name_of[label] = (
+                    names[number] if names and 0 <= number < len(names) else str(number)
+                )
                 self.numbers[name_of[label]] = number
         return [name_of[label] for label in side.labels]
 
@@ -75,14 +77,16 @@ class HeldSet:
         drop_duplicates: bool,
         test_rows: Iterable[int] | None = None,
     ) -> list[Source]:
-        """The classes' images and their sides: the data's, those of ``test_rows``, or the seed's."""
+        """The classes' images, split by the data, else by ``test_rows``, else by the seed."""
         pictures = [picture for side in self._sides for picture in side.pictures]
         labels = [label for side in self._labels for label in side]
         if self.has_own_split:
             test_rows = range(len(self._labels[0]), len(labels))
         tested = None if test_rows is None else set(test_rows)
         if tested and max(tested) >= len(labels):
-            raise InputError(f"test_rows goes up to {max(tested)}, but there are {len(labels)} rows")
+            raise InputError(
+                f"test_rows goes up to {max(tested)}, but there are {len(labels)} rows"
+            )
         wanted = set(classes)
         rows = [row for row, label in enumerate(labels) if label in wanted]
         sources, notes = split_sources(

@@ -13,7 +13,7 @@ _ROUNDING = 0.5 / 255
 
 @dataclass(frozen=True)
 class Scaling:
-    """A model's inputs are ``(pixels - mean) / std``, with one value for each channel or for all."""
+    """A model's inputs are ``(pixels - mean) / std``, with a value for each channel or for all."""
 
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)

@@ -1,17 +1,13 @@
 """Arrays, data sets and loaders as one stream of batches, of which none is kept."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-from PIL import Image
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from bitexp.data.colours import eight_bit
 from bitexp.data.items import LABEL_KEYS, as_image, as_labels, as_values, unpack
 from bitexp.errors import InputError, one_line
 
@@ -42,7 +38,9 @@ class Stream:
 
 def open_stream(data: Any, labels: Any = None) -> Stream:
     """The data's images in order. ``labels``, if given, replace any of its own."""
-    if isinstance(data, str | bytes) or not hasattr(data, "__getitem__") | hasattr(data, "__iter__"):
+    if isinstance(data, str | bytes) or not hasattr(data, "__getitem__") | hasattr(
+        data, "__iter__"
+    ):
         raise InputError(
             f"the data is a {type(data).__name__}; give an array, a tensor, a Dataset, a "
             "DataLoader, a LightningDataModule or a Hugging Face data set"

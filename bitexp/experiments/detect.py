@@ -1,124 +1,119 @@
 """The detection sweep: a trial is an attack, its epsilon if it has one, a layer and a k."""
 
 from collections import defaultdict
-from dataclasses import astuple, dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
-from bitexp.analysis.detection import DETECTION_METRICS, FEWEST_PAIRS, Detection, DetectionOptions
+from bitexp.analysis.detection import DETECTION_METRICS, FEWEST_PAIRS, DetectionOptions
 from bitexp.analysis.ranking import MEASURES, weighted_measures
-from bitexp.analysis.views import Samples, Twins
+from bitexp.analysis.views import Samples
 from bitexp.attacks.base import grey_levels
-from bitexp.attacks.carlini_wagner import CarliniWagner
-from bitexp.attacks.linf import FGSM, PGD
 from bitexp.bits.detector import BitDetector
 from bitexp.data.imagenet import choose_classes
+from bitexp.data.labelled import Source, digest_sources, in_eight_bits
 from bitexp.data.pictures import Picture
 from bitexp.data.twins import find_twins
 from bitexp.errors import InputError
-from bitexp.experiments.base import Axis, Stage
-from bitexp.experiments.features import CLEAN, Reader, Variant
-from bitexp.experiments.photographs import PhotographExperiment, ScoreEachK
-from bitexp.experiments.saved_detector import describe_detector
-from bitexp.models.taps import Tap
+from bitexp.experiments.base import Axis, Experiment, Stage
+from bitexp.experiments.image_data import Splits, open_images, read_splits
+from bitexp.experiments.image_jobs import ScoreEachK, filling
+from bitexp.experiments.studied_models import Checkpoints, digests_of
+from bitexp.measures.detection import DetectionLayer, latent_for_detection
+from bitexp.models.layers import Site
+from bitexp.pipeline.steps import VERDICT, Quantity
+from bitexp.pipeline.variants import Variant
 from bitexp.records import Point, Record
+from bitexp.settings.attacks import ATTACK_NAMES, ATTACKS, POOLED, SUPPLIED
 from bitexp.settings.images import DetectSettings
 from bitexp.settings.values import Span, brief
 from bitexp.store import Store, digest, make_key
 
-# Images in a job, chosen so that an interruption loses seconds of work.
-_SHARDS = {"fgsm": 64, "pgd": 16, "cw": 4, "supplied": 64}
-_WITH_EPSILON = ("fgsm", "pgd")
-_KINDS = ("clean", "attacked", "noise")
 
+@dataclass(frozen=True, kw_only=True)
+class Detect(Experiment):
+    """``single`` names the attacks that are not the pool. Sources have their top-level labels."""
 
-@dataclass(frozen=True)
-class Layer:
-    """The source images as one model's layer sees them."""
-
-    reader: Reader
-    tap: Tap
-    pictures: list[Picture]
-    labels: np.ndarray
-    is_test: np.ndarray
-    options: DetectionOptions
-
-    def detection(self, store: Store) -> Detection:
-        clean = self.reader.view(store, self.pictures, CLEAN, self.tap)
-        return Detection(clean, self.labels, self.is_test, self.options)
-
-    def twins(self, store: Store, variant: Variant) -> Twins:
-        versions = variant, replace(variant, noise=True)
-        attacked, noise = (self.reader.view(store, self.pictures, v, self.tap) for v in versions)
-        return Twins(attacked, noise, np.array([variant.covers(p) for p in self.pictures]))
-
-    def fit(self, variants: list[Variant], store: Store, ks: list[int]) -> list[Record]:
-        """A detector of the pooled variants for each k."""
-        return self.detection(store).records([self.twins(store, v) for v in variants], ks)
-
-
-class Detect(PhotographExperiment):
     kind = "detect"
 
-    def __init__(self, settings: DetectSettings, store: Store) -> None:
-        super().__init__(settings, store)
-        self.settings = settings
-        self.options = DetectionOptions(
-            settings.pairs, settings.negatives, settings.selection, settings.seed
-        )
+    settings: DetectSettings
+    checkpoints: Checkpoints
+    latent: Site
+    splits: Splits
+    split_digests: dict[bool, str]
+    single: tuple[str, ...]
+    supplied: dict[str, Picture]
+
+    @classmethod
+    def build(cls, settings: DetectSettings, store: Store) -> Self:
+        """Checks the attacks, loads the models, and reads the images and any supplied twins."""
         for epsilon in settings.epsilons:
             grey_levels(epsilon)
-        single = [name for name in settings.attacks if name != "all"] or ["fgsm", "pgd", "cw"]
-        if settings.adversarial:
-            single.append("supplied")
-        self.single = list(dict.fromkeys(single))
-        attacks = (*self.single, *(["all"] if "all" in settings.attacks else []))
-        self.top_labels = choose_classes(settings.classes, self.folder.classes, settings.seed)
-        if settings.selection == "separate" and len(set(self.top_labels.values())) < 2:
+        named = [name for name in settings.attacks if name != POOLED] or list(ATTACKS)
+        single = tuple(dict.fromkeys(named + [SUPPLIED] * bool(settings.adversarial)))
+        attacks = single + (POOLED,) * (POOLED in settings.attacks)
+        images, validating = open_images(settings, store), settings.sampler != "grid"
+        top_labels = choose_classes(settings.classes, images.classes, settings.seed)
+        if settings.selection == "separate" and len(set(top_labels.values())) < 2:
             raise InputError(
                 "--selection separate selects against classes, so it needs two or more"
             )
         automatic = settings.framing == "auto" and bool(settings.adversarial)
-        self.load_models(as_damagenet=automatic or settings.framing == "damagenet")
-        self.load_sources(self.top_labels)
-        self._check_counts()
-        root = self.folder.root
-        # A trial's files name its images, so renamed images make a new trial.
-        self._names = digest([str(Path(s.picture.path).relative_to(root)) for s in self.sources])
-        self.supplied: dict[str, Picture] = {}
+        checkpoints = Checkpoints.load(
+            settings, images, store, as_damagenet=automatic or settings.framing == "damagenet"
+        )
+        models = list(checkpoints.models.values())
+        latent = latent_for_detection(models[-1].subject)
+        if set(single) - {SUPPLIED}:
+            models[-1].subject.require_gradients()
+        read = read_splits(images, top_labels, settings, store)
+        splits = Splits(*(_relabelled(read.of(side), top_labels) for side in (False, True)))
+        _check_counts(splits.of(validating), "validation" if validating else "test")
+        split_digests = {side: digest_sources(splits.of(side)) for side in (False, True)}
+        digests = digests_of(models) | {"data": split_digests[False]}
+        notes, supplied = [models[0].describe(), *images.notes], {}
         if settings.adversarial:
-            originals = [source.picture for source in self._sources[False]]
-            self.supplied = find_twins(Path(settings.adversarial).expanduser(), originals, store)
-            self.digests["adversarial"] = digest(
-                {k: twin.digest for k, twin in self.supplied.items()}
-            )
-            self.notes.append(
-                f"{len(self.supplied)} of {len(originals)} images have a supplied twin."
-            )
-        self.digests["labels"] = digest(self.top_labels)
-        self.axes = {
-            "attack": Axis("attacks", attacks, choices=(*_SHARDS, "all")),
-            "epsilon": Axis("epsilons", settings.epsilons),
-        } | self.axes
-        self.metrics = [*DETECTION_METRICS, "grey_levels"]
-        self.title = f"{','.join(attacks)} eps={brief(settings.epsilons)} k={brief(settings.k)}"
+            originals = [source.picture for source in splits.tested]
+            supplied = find_twins(Path(settings.adversarial).expanduser(), originals, store)
+            digests["adversarial"] = digest({k: twin.digest for k, twin in supplied.items()})
+            notes.append(f"{len(supplied)} of {len(originals)} images have a supplied twin.")
+        return cls(
+            store=store,
+            title=f"{','.join(attacks)} eps={brief(settings.epsilons)} k={brief(settings.k)}",
+            axes={
+                "attack": Axis("attacks", attacks, choices=ATTACK_NAMES),
+                "epsilon": Axis("epsilons", settings.epsilons),
+                **checkpoints.axes,
+            },
+            digests=digests,
+            metrics=[*DETECTION_METRICS, "grey_levels"],
+            notes=notes,
+            validating=validating,
+            settings=settings,
+            checkpoints=checkpoints,
+            latent=latent,
+            splits=splits,
+            split_digests=split_digests,
+            single=single,
+            supplied=supplied,
+        )
 
-    def _check_counts(self) -> None:
-        held = sum(source.is_test for source in self.sources)
-        if min(held, len(self.sources) - held) < FEWEST_PAIRS:
-            raise InputError(
-                f"there are {len(self.sources) - held} training and {held} "
-                f"{'validation' if self.validating else 'test'} images; detection needs "
-                f"{FEWEST_PAIRS} of each"
-            )
+    @property
+    def _options(self) -> DetectionOptions:
+        settings = self.settings
+        return DetectionOptions(
+            settings.pairs, settings.negatives, settings.selection, settings.seed
+        )
 
     def _members(self, point: Point) -> list[str]:
-        return sorted(self.single) if point["attack"] == "all" else [point["attack"]]
+        return sorted(self.single) if point["attack"] == POOLED else [point["attack"]]
 
     def canonical(self, point: Point) -> Point:
-        if not any(name in _WITH_EPSILON for name in self._members(point)):
+        """An epsilon counts only for attacks that take one, and a search's in whole grey levels."""
+        if not any(name in ATTACKS and ATTACKS[name].has_epsilon for name in self._members(point)):
             return {name: value for name, value in point.items() if name != "epsilon"}
         if isinstance(self.settings.epsilons, Span):
             low, high = map(grey_levels, self.settings.epsilons)
@@ -126,88 +121,78 @@ class Detect(PhotographExperiment):
         return point
 
     def _variants(self, point: Point) -> dict[str, Variant]:
-        settings, epsilon = self.settings, grey_levels(point.get("epsilon", 0)) / 255
-        variants = {
-            "fgsm": Variant(FGSM(epsilon)),
-            "pgd": Variant(PGD(epsilon, settings.pgd_steps)),
-            "cw": Variant(CarliniWagner(settings.cw_rounds, settings.cw_steps)),
-            "supplied": Variant(supplied=self.supplied),
+        epsilon = grey_levels(point.get("epsilon", 0)) / 255
+        return {
+            name: Variant(supplied=self.supplied)
+            if name == SUPPLIED
+            else Variant(self.settings.attack(name, epsilon))
+            for name in self._members(point)
         }
-        return {name: variants[name] for name in self._members(point)}
 
-    def _layer(self, point: Point, *, test_only: bool = False) -> Layer:
-        sources = [source for source in self.sources if source.is_test or not test_only]
-        labels = np.array([self.top_labels[source.label] for source in sources])
-        pictures, is_test = [s.picture for s in sources], np.array([s.is_test for s in sources])
-        return Layer(
-            self.reader(point), self.taps[point["layer"]], pictures, labels, is_test, self.options
+    def _layer(self, point: Point, *, test_only: bool = False) -> DetectionLayer:
+        sources = [s for s in self.splits.of(self.validating) if s.is_test or not test_only]
+        pipeline, tap = (
+            self.checkpoints.model(point).pipeline,
+            self.checkpoints.taps[point["layer"]],
         )
+        return DetectionLayer(pipeline, tap, self.latent, sources, self._options)
 
     def key(self, point: Point) -> str:
-        attacks = [
-            repr(variant.attack) if variant.attack else self.digests["adversarial"]
-            for variant in self._variants(point).values()
-        ]
-        data = self._digests[self.validating], self.digests["labels"], self._names
+        """The model, the layer, the images, the attacks, and how the detector is fitted."""
+        model = self.checkpoints.model(point)
         return make_key(
             "detect",
-            [*self.reader_identity(point), self.reader(point).spec.weights],
-            data,
-            attacks,
-            astuple(self.options),
-            point,
+            **model.parts(),
+            **self.checkpoints.taps[point["layer"]].parts(),
+            # A saved detector finds its model again by these.
+            source=[model.spec.name, model.spec.weights],
+            images=self.split_digests[self.validating],
+            attacks=[
+                variant.attack.parts() if variant.attack else self.digests["adversarial"]
+                for variant in self._variants(point).values()
+            ],
+            options=asdict(self._options),
+            point=point,
         )
 
     def plan(self, points: list[Point]) -> list[Stage]:
+        """A pass for each model and attack, then one fit for all of a trial's values of k."""
         # Finished points need their bits too, to be tested on each other's attacks.
-        needed: dict[Reader, dict[str, dict[Variant, None]]] = defaultdict(
-            lambda: defaultdict(dict)
-        )
+        needed: dict[str, dict[str, list[Variant]]] = defaultdict(lambda: defaultdict(list))
         fits: dict[tuple, ScoreEachK] = {}
         for point in points:
             variants = self._variants(point)
             for name, variant in variants.items():
-                needed[self.reader(point)][name] |= {
-                    variant: None,
-                    replace(variant, noise=True): None,
-                }
+                needed[point.get("weights", "")][name] += variant.with_noise_twin()
             if not self.is_done(point):
                 shared = tuple(value for name, value in point.items() if name != "k")
                 if shared not in fits:
-                    fits[shared] = ScoreEachK(
-                        partial(self._layer(point).fit, list(variants.values())), {}
-                    )
+                    fit = partial(self._layer(point).fit, list(variants.values()))
+                    fits[shared] = ScoreEachK(fit, {})
                 fits[shared].keys[point["k"]] = self.key(point)
-        pictures, stages = [source.picture for source in self.sources], []
-        for reader, attacks in needed.items():
-            stages.append(self.extraction("clean", reader, pictures, [CLEAN], whole=True))
-            stages += [
-                self.extraction(name, reader, pictures, list(each), whole=True, shard=_SHARDS[name])
-                for name, each in attacks.items()
-            ]
+        pictures = [source.picture for source in self.splits.of(self.validating)]
+        wanted: list[Quantity] = [*self.checkpoints.taps.values(), self.latent, VERDICT]
+        stages = []
+        for weights, attacks in needed.items():
+            fill = partial(
+                filling, pipeline=self.checkpoints.models[weights].pipeline, wanted=wanted
+            )
+            stages.append(fill("clean", pictures=pictures))
+            for name, each in attacks.items():
+                size = ATTACKS[name].images_per_job if name in ATTACKS else 64
+                distinct = list(dict.fromkeys(each))
+                stages.append(fill(name, pictures=pictures, variants=distinct, images_per_job=size))
         return [*stages, Stage("fitting", "trials", list(fits.values()))]
 
     def record(self, point: Point) -> Record:
-        record, tap = super().record(point), self.taps[point["layer"]]
+        """The detector's record, with what it needs to be loaded again."""
+        record, tap = super().record(point), self.checkpoints.taps[point["layer"]]
         record.params["layer_name"] = tap.name
+        record.notes += self.checkpoints.notes(point)
         if "epsilon" in point:
             record.metrics["grey_levels"] = grey_levels(point["epsilon"])
         if record.group("detector"):
-            weights = self.weight_digests[point.get("weights", "")]
-            record.tables["detector"] = [
-                describe_detector(self.reader(point), self.preprocessing, weights, tap)
-            ]
-        if "svm_scores" in record.arrays:
-            root, sources = self.folder.root, self.sources
-            columns = (record.arrays[name].tolist() for name in ("sources", "kinds", "svm_scores"))
-            record.tables["scores"] = [
-                {
-                    "image": str(Path(sources[i].picture.path).relative_to(root)),
-                    "kind": _KINDS[kind],
-                    "score": score,
-                }
-                for i, kind, score in zip(*columns, strict=True)
-            ]
+            record.tables["detector"] = [self.checkpoints.model(point).as_detector_row(tap)]
         return record
 
     def summary(self, trials: list[Record]) -> Record:
@@ -219,18 +204,30 @@ class Detect(PhotographExperiment):
         rows = []
         for group in [] if self.settings.sampler != "grid" else peers.values():
             layer = self._layer(group[0].params, test_only=True)
-            detection = layer.detection(self.store)
+            detection = layer.detection()
             for tested in {_condition(trial): trial for trial in group}.values():
-                attacks = [
-                    layer.twins(self.store, v) for v in self._variants(tested.params).values()
-                ]
+                attacks = layer.twins(list(self._variants(tested.params).values()))
                 samples = detection.samples(attacks, test=True, noise=False)
                 rows += [_transfer(trained, tested, samples) for trained in group]
         tags = {"bitexp.leaking": "true"} if self.settings.selection == "separate" else {}
         return Record(tables={"transfer": rows}, tags=tags)
 
     def trial_name(self, point: Point) -> str:
+        """The attack's name comes first, and needs no label."""
         return super().trial_name(point).replace("attack=", "", 1)
+
+
+def _relabelled(sources: list[Source], labels: dict[str, str]) -> list[Source]:
+    return [replace(s, picture=in_eight_bits(s.picture), label=labels[s.label]) for s in sources]
+
+
+def _check_counts(sources: list[Source], held_out: str) -> None:
+    held = sum(source.is_test for source in sources)
+    if min(held, len(sources) - held) < FEWEST_PAIRS:
+        raise InputError(
+            f"there are {len(sources) - held} training and {held} {held_out} images; detection "
+            f"needs {FEWEST_PAIRS} of each"
+        )
 
 
 def _condition(trial: Record) -> str:

@@ -1,19 +1,21 @@
 """The dropout sweep: a trial is a rate, a width and a weight decay, with its replicates."""
 
-from dataclasses import fields, replace
+import uuid
+from dataclasses import dataclass, fields, replace
 from itertools import groupby
+from typing import Self
 
 import numpy as np
 import torch
 
-from bitexp.analysis.network import Scoring, network_metrics
-from bitexp.attacks.base import input_gradient
-from bitexp.attacks.robustness import LOSSES
+from bitexp.attacks.base import LOSSES
 from bitexp.data.digits import DigitSource
 from bitexp.experiments.base import Axis, Experiment, Stage
 from bitexp.experiments.training import TrainAndScore, network_key
+from bitexp.measures.digit_network import Scoring, network_metrics
 from bitexp.models.stack import convergence
 from bitexp.models.stack.network import Plan, as_module
+from bitexp.models.subject import Subject
 from bitexp.records import Point, Record, finite
 from bitexp.settings.dropout import DropoutSettings
 from bitexp.settings.values import brief, show
@@ -23,36 +25,54 @@ from bitexp.threads import spans
 # A cluster gets small stacks, so that every worker has one.
 _STACK, _CLUSTER_STACK = 104, 8
 _CURVE_POINTS = 60
-_TRIAL_ONLY = ("effective_rate", "networks", "converged_networks")
+_TRIAL_ONLY = ("effective_rate", "networks", "converged_networks", "finished")
 
 
+@dataclass(frozen=True, kw_only=True)
 class Dropout(Experiment):
+    """``whole`` is the data with its own test side."""
+
     kind = "dropout"
 
-    def __init__(self, settings: DropoutSettings, store: Store) -> None:
-        super().__init__(settings, store)
-        self.settings = settings
-        self._source = DigitSource.find(settings.data, store.downloads, self.reading)
-        self.scoring = Scoring(*(getattr(settings, field.name) for field in fields(Scoring)))
-        self.axes = {
+    settings: DropoutSettings
+    whole: DigitSource
+    scoring: Scoring
+
+    @classmethod
+    def build(cls, settings: DropoutSettings, store: Store) -> Self:
+        """Reads the data."""
+        whole = DigitSource.find(settings.data, store.downloads, uuid.uuid4().hex)
+        scoring = Scoring(*(getattr(settings, field.name) for field in fields(Scoring)))
+        axes = {
             "rate": Axis("rates", settings.rates),
             "width": Axis("widths", settings.widths),
             "weight_decay": Axis("weight_decays", settings.weight_decays, log=True),
             "replicates": Axis("replicates", (settings.replicates,)),
         }
-        self.digests = {"data": self._source.load().digest}
-        self.metrics = [*network_metrics(self.scoring, self.source.load().classes), *_TRIAL_ONLY]
+        metrics = [*network_metrics(scoring, whole.load().classes), *_TRIAL_ONLY]
         if settings.epochs or not settings.control_steps:
-            self.metrics = [name for name in self.metrics if not name.startswith("control_")]
-        swept = [axis for axis in self.axes.values() if len(axis.values) > 1] or [self.axes["rate"]]
-        axes = " ".join(f"{axis.setting}={brief(axis.values)}" for axis in swept)
-        self.title = f"{axes} x{settings.replicates} {settings.protocol}"
+            metrics = [name for name in metrics if not name.startswith("control_")]
+        swept = [axis for axis in axes.values() if len(axis.values) > 1] or [axes["rate"]]
+        values = " ".join(f"{axis.setting}={brief(axis.values)}" for axis in swept)
+        experiment = cls(
+            store=store,
+            title=f"{values} x{settings.replicates} {settings.protocol}",
+            axes=axes,
+            digests={"data": whole.load().digest},
+            metrics=metrics,
+            validating=settings.sampler != "grid",
+            settings=settings,
+            whole=whole,
+            scoring=scoring,
+        )
+        # A validation split that cannot be made should fail now.
+        experiment.source.load()
+        return experiment
 
     @property
     def source(self) -> DigitSource:
-        return replace(
-            self._source, validation_seed=self.settings.seed if self.validating else None
-        )
+        """The data on which points are trained and scored."""
+        return replace(self.whole, validation_seed=self.settings.seed if self.validating else None)
 
     def _plans(self, point: Point) -> list[Plan]:
         values: dict = dict(self.settings) | point | {"replicate": 0}
@@ -63,12 +83,16 @@ class Dropout(Experiment):
         return network_key(self.source.load().digest, plan, self.scoring)
 
     def key(self, point: Point) -> str:
-        return make_key("dropout", self._network_key(self._plans(point)[0]), point["replicates"])
+        """The first network's key stands for all, which differ only in their number."""
+        first = self._network_key(self._plans(point)[0])
+        return make_key("dropout", first_network=first, replicates=point["replicates"])
 
     def is_done(self, point: Point) -> bool:
+        """Whether every network of the trial has been scored."""
         return all(self._network_key(plan) in self.store for plan in reversed(self._plans(point)))
 
     def plan(self, points: list[Point]) -> list[Stage]:
+        """Stacks of the missing networks, each of one width."""
         data = self.source.load()
         missing = [
             p
@@ -90,6 +114,7 @@ class Dropout(Experiment):
         return [Stage("training", "networks", jobs, disk)]
 
     def record(self, point: Point) -> Record:
+        """The trial, with its networks as children."""
         plans, networks = self._plans(point), []
         swept = {name: point[name] for name in ("rate", "width", "weight_decay")}
         swept["effective_rate"] = plans[0].effective_rate
@@ -106,6 +131,7 @@ class Dropout(Experiment):
         return trial
 
     def trial_name(self, point: Point) -> str:
+        """The weight decay is shown only if there is one."""
         shown = ["rate", "width", *(["weight_decay"] if point["weight_decay"] else [])]
         return " ".join(f"{name}={show(point[name])}" for name in shown)
 
@@ -118,7 +144,7 @@ class Dropout(Experiment):
         model = as_module(
             {name: torch.from_numpy(w) for name, w in weights.items()}, self.settings.output
         )
-        gradient, _ = input_gradient(model, image, label, LOSSES[self.scoring.fgsm_loss])
+        gradient, _ = Subject(model, image).gradient(image, label, LOSSES[self.scoring.fgsm_loss])
         example = torch.cat([image, gradient.sign()]).reshape(2, *data.shape).numpy()
         return Record(arrays={"fgsm_example": example, "classes": data.classes})
 

@@ -1,122 +1,167 @@
 """The Fiedler sweep: a trial is a comparison of groups, a layer and a k."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
-import numpy as np
-
-from bitexp.analysis.groups import Comparison, parse_comparisons
-from bitexp.analysis.partition import partition_metrics, partition_records
-from bitexp.data.folders import Source
-from bitexp.data.imagenet import display_name, find_class
-from bitexp.data.pictures import Picture
+from bitexp.analysis.groups import Comparison, group_names, parse_comparisons
+from bitexp.analysis.partition import partition_metrics
+from bitexp.analysis.tracing_back import misassigned
+from bitexp.data.imagenet import find_class
+from bitexp.data.labelled import AnyPicture, Source, digest_sources, pictures_of
 from bitexp.errors import InputError
-from bitexp.experiments.base import Axis, Stage
-from bitexp.experiments.features import CLEAN, Reader
-from bitexp.experiments.photographs import PhotographExperiment, ScoreEachK, digest_sources
-from bitexp.models.taps import Tap
+from bitexp.experiments.base import Axis, Experiment, Stage
+from bitexp.experiments.image_data import open_images, read_splits
+from bitexp.experiments.image_jobs import ScoreEachK, filling
+from bitexp.experiments.studied_models import Checkpoints, digests_of
+from bitexp.measures.separation import members, partition
 from bitexp.records import Point, Record
 from bitexp.settings.images import FiedlerSettings
 from bitexp.settings.values import brief
 from bitexp.store import Store, make_key
 
-
-def _partition(
-    reader: Reader, tap: Tap, sources: list[Source], groups: np.ndarray, store: Store, ks: list[int]
-) -> list[Record]:
-    bits = reader.bits(store, [source.picture for source in sources], CLEAN, tap)
-    is_test = np.array([source.is_test for source in sources])
-    return partition_records(bits, groups, is_test, ks, reader.seed)
+_MOST_PARTITIONS_SHOWN = 6
 
 
-class Fiedler(PhotographExperiment):
+@dataclass(frozen=True)
+class _Compared:
+    """A comparison with its groups' names, its images and their digest."""
+
+    groups: Comparison
+    names: list[str]
+    sources: list[Source]
+    digest: str
+
+    @classmethod
+    def of(
+        cls, groups: Comparison, names: list[str], sources: list[Source], held_out: str
+    ) -> "_Compared":
+        own = members(groups, sources)
+        present = {(source.label, source.is_test) for source in own}
+        for group in groups:
+            for is_test, side in ((False, "training"), (True, held_out)):
+                if not any((label, is_test) in present for label in group):
+                    raise InputError(f"the group {'+'.join(group)} has no {side} images")
+        return cls(groups, names, own, digest_sources(own))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fiedler(Experiment):
+    """``comparisons`` is by a comparison's name and by whether it is scored on validation data."""
+
     kind = "fiedler"
 
-    def __init__(self, settings: FiedlerSettings, store: Store) -> None:
-        super().__init__(settings, store)
-        self.settings, classes = settings, self.folder.classes
-        parsed = parse_comparisons(settings.groups, classes, lambda name: find_class(name, classes))
-        self.comparisons = {" vs ".join(_group_names(each, classes)): each for each in parsed}
-        self.load_models()
-        self.load_sources({name for each in parsed for group in each for name in group})
-        self._members: dict[tuple[str, bool], tuple[list[Source], np.ndarray, str]] = {}
-        for name in self.comparisons:
-            for validating in self._sources:
-                self._members[name, validating] = self._gather(name, validating)
-        self.axes = {"comparison": Axis("groups", tuple(self.comparisons))} | self.axes
-        self.metrics = [*partition_metrics(max(map(len, parsed))), "separating_k"]
-        what = (
-            next(iter(self.comparisons))[:60] if len(parsed) == 1 else f"{len(parsed)} comparisons"
-        )
-        self.title = f"{what} k={brief(settings.k)}"
+    settings: FiedlerSettings
+    checkpoints: Checkpoints
+    comparisons: dict[tuple[str, bool], _Compared]
 
-    def _gather(self, name: str, validating: bool) -> tuple[list[Source], np.ndarray, str]:
-        comparison = self.comparisons[name]
-        group_of = {label: index for index, group in enumerate(comparison) for label in group}
-        sources = [source for source in self._sources[validating] if source.label in group_of]
-        for group in comparison:
-            for is_test, side in (
-                (False, "training"),
-                (True, "validation" if validating else "test"),
-            ):
-                if not any(s.label in group and s.is_test == is_test for s in sources):
-                    raise InputError(f"the group {'+'.join(group)} has no {side} images")
-        return sources, np.array([group_of[s.label] for s in sources]), digest_sources(sources)
+    @classmethod
+    def build(cls, settings: FiedlerSettings, store: Store) -> Self:
+        """Finds the classes, loads the models and reads the images."""
+        images, validating = open_images(settings, store), settings.sampler != "grid"
+        classes = images.classes
+        parsed = parse_comparisons(settings.groups, classes, lambda name: find_class(name, classes))
+        checkpoints = Checkpoints.load(settings, images, store)
+        wanted = {name for each in parsed for group in each for name in group}
+        splits, comparisons = read_splits(images, wanted, settings, store), {}
+        for groups in parsed:
+            names = group_names(groups, classes)
+            for side in sorted({False, validating}):
+                comparisons[" vs ".join(names), side] = _Compared.of(
+                    groups, names, splits.of(side), "validation" if side else "test"
+                )
+        titles = tuple(dict.fromkeys(name for name, _ in comparisons))
+        what = titles[0][:60] if len(titles) == 1 else f"{len(titles)} comparisons"
+        models = list(checkpoints.models.values())
+        return cls(
+            store=store,
+            title=f"{what} k={brief(settings.k)}",
+            axes={"comparison": Axis("groups", titles)} | checkpoints.axes,
+            digests=digests_of(models) | {"data": digest_sources(splits.tested)},
+            metrics=[*partition_metrics(max(map(len, parsed))), "separating_k"],
+            notes=[models[0].describe(), *images.notes],
+            validating=validating,
+            settings=settings,
+            checkpoints=checkpoints,
+            comparisons=comparisons,
+        )
+
+    def _compared(self, point: Point) -> _Compared:
+        return self.comparisons[point["comparison"], self.validating]
 
     def key(self, point: Point) -> str:
-        name = point["comparison"]
-        images = self._members[name, self.validating][2]
-        identity = self.reader_identity(point), self.comparisons[name], self.settings.separation
-        return make_key("fiedler", identity, images, point)
+        """The model, the layer, the images, and how they are partitioned and judged."""
+        compared = self._compared(point)
+        return make_key(
+            "fiedler",
+            **self.checkpoints.model(point).parts(),
+            **self.checkpoints.taps[point["layer"]].parts(),
+            groups=compared.groups,
+            images=compared.digest,
+            laplacian=self.settings.laplacian,
+            separation=self.settings.separation,
+            point=point,
+        )
 
     def plan(self, points: list[Point]) -> list[Stage]:
-        wanted: dict[tuple[Reader, str, int], dict[int, str]] = defaultdict(dict)
-        for point in points:
-            if not self.is_done(point):
-                wanted[self.reader(point), point["comparison"], point["layer"]][point["k"]] = (
-                    self.key(point)
+        """One pass over each model's images, then one job for each comparison and layer."""
+        pictures: dict[str, list[AnyPicture]] = defaultdict(list)
+        jobs: dict[tuple, ScoreEachK] = {}
+        for point in (point for point in points if not self.is_done(point)):
+            weights, compared = point.get("weights", ""), self._compared(point)
+            shared = weights, point["comparison"], point["layer"]
+            if shared not in jobs:
+                pictures[weights] += pictures_of(compared.sources)
+                score = partial(
+                    partition,
+                    self.checkpoints.model(point).pipeline,
+                    self.checkpoints.taps[point["layer"]],
+                    *(compared.groups, compared.names, compared.sources, self.settings.laplacian),
                 )
-        pictures: dict[Reader, dict[Picture, None]] = defaultdict(dict)
-        jobs = []
-        for (reader, name, layer), keys in wanted.items():
-            sources, groups, _ = self._members[name, self.validating]
-            pictures[reader] |= dict.fromkeys(source.picture for source in sources)
-            jobs.append(
-                ScoreEachK(partial(_partition, reader, self.taps[layer], sources, groups), keys)
-            )
-        return [
-            *(
-                self.extraction("extracting", r, list(p), [CLEAN], whole=False)
-                for r, p in pictures.items()
-            ),
-            Stage("partitioning", "trials", jobs),
+                jobs[shared] = ScoreEachK(score, {})
+            jobs[shared].keys[point["k"]] = self.key(point)
+        taps = list(self.checkpoints.taps.values())
+        stages = [
+            filling("extracting", self.checkpoints.models[weights].pipeline, each, taps)
+            for weights, each in pictures.items()
         ]
+        return [*stages, Stage("partitioning", "trials", list(jobs.values()))]
 
     def record(self, point: Point) -> Record:
-        record, tap = super().record(point), self.taps[point["layer"]]
-        accuracy, k = record.metrics["fiedler_accuracy"], point["k"]
-        # A k that fails ranks behind every k that separates, the nearer misses first.
-        separates = accuracy >= self.settings.separation
-        record.metrics["separating_k"] = k if separates else tap.size * (2 - accuracy)
-        if not separates and self.settings.objective == "separating_k":
-            record.notes.append(
-                "The groups do not separate, so separating_k is a penalty and not a k."
-            )
+        """The partition's record, with ``separating_k`` if the groups do separate."""
+        record, tap = super().record(point), self.checkpoints.taps[point["layer"]]
+        accuracy = record.metrics.get("fiedler_accuracy")
+        if accuracy is not None and accuracy >= self.settings.separation:
+            record.metrics["separating_k"] = min(point["k"], tap.size)
+        elif self.settings.objective == "separating_k":
+            record.notes.append("The groups do not separate, so there is no separating_k.")
+        record.notes += self.checkpoints.notes(point)
         record.params["layer_name"] = tap.name
-        record.arrays["layer_shape"] = np.array(tap.shape)
-        names = _group_names(self.comparisons[point["comparison"]], self.folder.classes)
+        names = self._compared(point).names
         record.tables["groups"] = [{"group": i, "classes": name} for i, name in enumerate(names, 1)]
         return record
 
+    def search_value(self, trial: Record, objective: str) -> float | None:
+        """A k that fails ranks behind every k that separates, the nearer misses first."""
+        if objective != "separating_k" or objective in trial.metrics:
+            return super().search_value(trial, objective)
+        accuracy = trial.metrics.get("fiedler_accuracy")
+        largest = max(tap.size for tap in self.checkpoints.taps.values())
+        return None if accuracy is None else largest * (2 - accuracy)
+
+    def summary(self, trials: list[Record]) -> Record:
+        """The misassigned pictures at the last layer of each series."""
+        last: dict[tuple, Record] = {}
+        for trial in (trial for trial in trials if trial.tags["bitexp.side"] == "test"):
+            last[tuple(trial.params.get(name) for name in ("weights", "comparison", "k"))] = trial
+        partitions = {}
+        for trial in list(last.values())[:_MOST_PARTITIONS_SHOWN]:
+            sources = self.comparisons[trial.params["comparison"], False].sources
+            partitions[trial.name] = trial.tables["assignments"], [s for s in sources if s.is_test]
+        return misassigned(partitions, self.checkpoints.model(trials[0].params).pipeline.framing)
+
     def trial_name(self, point: Point) -> str:
+        """The comparison goes last, since it can be long."""
         rest = {name: value for name, value in point.items() if name != "comparison"}
         return f"{super().trial_name(rest)} {point['comparison'][:80]}"
-
-
-def _group_names(comparison: Comparison, classes: list[str]) -> list[str]:
-    """Groups by their classes' names, or by folder where two classes share a name."""
-    names = [display_name(folder) for folder in classes]
-    shown = {
-        f: name if names.count(name) == 1 else f for f, name in zip(classes, names, strict=True)
-    }
-    return ["+".join(shown[label] for label in group) for group in comparison]

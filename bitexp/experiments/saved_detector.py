@@ -2,63 +2,66 @@
 
 import uuid
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
+from torch import nn
 
 from bitexp.bits.detector import BitDetector
-from bitexp.borrow import choose_device
 from bitexp.data.framing import Framing
 from bitexp.data.layout import files_under
-from bitexp.data.pictures import check_pictures, is_image, load_batch
-from bitexp.errors import InputError, printable, redact
-from bitexp.experiments.features import Reader
-from bitexp.models.classifier import ModelSpec
-from bitexp.models.extraction import extract
-from bitexp.models.taps import Tap, choose_taps
+from bitexp.data.pictures import check_pictures, is_image
+from bitexp.errors import InputError, printable
+from bitexp.models.spec import ModelSpec, Preprocessing, forget_models
+from bitexp.pipeline.image_stores import MemoryImageStore
+from bitexp.pipeline.steps import Pipeline
 from bitexp.records import Record
 from bitexp.store import Store
-from bitexp.threads import prefetched, spans
+from bitexp.threads import spans
 
-
-def describe_detector(
-    reader: Reader, preprocessing: dict[str, Any], weights_digest: str, tap: Tap
-) -> dict[str, Any]:
-    """What ``SavedDetector`` needs besides the fitted arrays."""
-    return {
-        "model": redact(reader.spec.name),
-        "weights": reader.spec.weights,
-        "weights_digest": weights_digest,
-        "precision": reader.precision,
-        "layer": tap.name,
-        **preprocessing,
-        **reader.framing.parts(),
-    }
+_IMAGES_AT_ONCE = 256
 
 
 class SavedDetector:
     """``detector`` is the fitted ``BitDetector``, and ``name`` its trial's."""
 
     def __init__(
-        self, trial: Record, weights: str | Path | None = None, device: str = "auto"
+        self,
+        trial: Record,
+        weights: str | Path | None = None,
+        device: str = "auto",
+        model: nn.Module | str | None = None,
     ) -> None:
         if not trial.group("detector"):
             reason = " ".join(trial.notes) or "Give the id of a run of `bitexp detect`."
             raise InputError(f"the run {trial.run_id} holds no detector. {reason}")
         (saved,) = trial.tables["detector"]
-        self.name, self.detector = trial.name, BitDetector.from_arrays(trial.group("detector"))
-        self.framing = Framing.from_parts(saved)
-        file = str(Path(weights).expanduser()) if weights else saved["weights"]
-        preprocessing = tuple(saved["mean"]), tuple(saved["std"]), saved["size"]
-        classifier = ModelSpec(saved["model"], file, *preprocessing, uuid.uuid4().hex).load()
-        if classifier.weights_digest != saved["weights_digest"]:
+        source = saved["model"] if model is None else model
+        if source is None:
             raise InputError(
-                f"{file or saved['model']} does not hold the weights that the detector was "
-                "fitted on; pass the right file with --weights"
+                "the detector was fitted on a live module; pass it as "
+                "bitexp.load_detector(run_id, model=...)"
             )
-        self.taps = choose_taps(classifier.taps, [f".{saved['layer']}"])
-        self.model = classifier.runnable(choose_device(device), saved["precision"])
+        if saved["framing"] is None:
+            raise InputError("the detector was not fitted on pictures, so it cannot score files")
+        self.name, self.detector = trial.name, BitDetector.from_arrays(trial.group("detector"))
+        self.framing, self._precision = Framing.from_parts(saved["framing"]), saved["precision"]
+        file = str(weights) if weights else saved["weights"]
+        shape = self.framing.channels, self.framing.height, self.framing.width
+        preprocessing = Preprocessing(
+            tuple(saved["mean"]), tuple(saved["std"]), data_shape=shape, as_given=True
+        )
+        spec = ModelSpec.of(source, file, preprocessing, uuid.uuid4().hex)
+        loaded = replace(spec, is_verified=True).load()
+        forget_models()
+        if loaded.subject.weights_digest != saved["weights_digest"]:
+            raise InputError(
+                f"{file or spec.name} does not hold the weights that the detector was fitted on; "
+                "pass the right file with --weights"
+            )
+        (self._tap,) = loaded.subject.choose_taps([f".{saved['layer']}"])
+        self._subject = loaded.placed(device, self._precision)
 
     def score(
         self, images: str | Path | Iterable[str | Path], cache: str | Path | None = None
@@ -70,10 +73,10 @@ class SavedDetector:
         if not paths:
             raise InputError("there are no images to score")
         pictures, scores = check_pictures(paths, Store.at(cache)), []
-        for batch in prefetched(
-            lambda s: load_batch(pictures[s], self.framing), spans(len(paths), 32)
-        ):
-            (bits,) = extract(self.model, batch, self.taps).bits
+        for span in spans(len(pictures), _IMAGES_AT_ONCE):
+            pipeline = Pipeline(lambda _: self._subject, MemoryImageStore(), self.framing)
+            pipeline.fill(pictures[span], wanted=[self._tap])
+            bits = pipeline.bits(pictures[span], self._tap)
             scores += self.detector.decision_function(bits).tolist()
         names = [printable(str(path)) for path in paths]
         return pd.DataFrame({"image": names, "score": scores, "flagged": [s > 0 for s in scores]})

@@ -1,16 +1,16 @@
 """The job that trains a stack of networks and scores them."""
 
 import time
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, dataclass
 from functools import lru_cache
 
 import torch
 
-from bitexp.analysis.network import Scoring, Side, score_network
-from bitexp.devices import choose_device
 from bitexp.data.digits import DigitSource
+from bitexp.devices import choose_device
 from bitexp.errors import InputError
 from bitexp.experiments.base import Progress
+from bitexp.measures.digit_network import Scoring, Side, score_network
 from bitexp.models.stack.forms import Form, best_form
 from bitexp.models.stack.network import Network, Plan
 from bitexp.store import Store, make_key
@@ -19,11 +19,12 @@ CHECKPOINT_SECONDS = 20.0
 
 
 def network_key(data_digest: str, plan: Plan, scoring: Scoring) -> str:
-    return make_key("network", _training_key(data_digest, plan), astuple(scoring))
+    """The key of a network's record."""
+    return make_key("network", training=_training_key(data_digest, plan), **asdict(scoring))
 
 
 def _training_key(data_digest: str, plan: Plan) -> str:
-    return make_key("training", data_digest, tuple(vars(plan).values()))
+    return make_key("training", data=data_digest, **asdict(plan))
 
 
 @lru_cache(maxsize=1)
@@ -53,9 +54,11 @@ class TrainAndScore:
 
     @property
     def units(self) -> int:
+        """Its networks."""
         return len(self.plans)
 
     def run(self, store: Store, progress: Progress) -> None:
+        """Trains on from any checkpoints, and stores each network's record."""
         data, device = self.source.load(), choose_device(self.device)
         if data.digest != self.data_digest:
             raise InputError(f"{self.source.location} changed while it was in use")

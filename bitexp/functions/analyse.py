@@ -104,7 +104,9 @@ class Examples:
             subject, framing, published = named.subject, named.framing, named.class_names
         else:
             subject, sources = self._fitted_to(model)
-        outputs: dict[str, int] | str = "the model is a backbone with no head, so it gives no logits"
+        outputs: dict[str, int] | str = (
+            "the model is a backbone with no head, so it gives no logits"
+        )
         if not subject.is_backbone:
             outputs = self._outputs(subject.classes, published)
         classes = self.held.classes

@@ -93,7 +93,7 @@ def streamed(
         if isinstance(model, str):
             named = load_named(model)
             pixels = with_each_image(stream, scaling.to_pixels).batches
-            batches = stacked(pixels, partial(framed, framing=named.framing))
+            batches = stacked(pixels, named.framing and partial(framed, framing=named.framing))
             subject = named.subject
         else:
             subject, batches = _readied(model, stream, scaling, as_pixels)

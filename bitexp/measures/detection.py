@@ -40,7 +40,7 @@ class DetectionLayer:
 
     @property
     def pictures(self) -> list[AnyPicture]:
-        """The clean images. They are 8-bit as their twins are, or rounding would give those away."""
+        """The clean images, 8-bit as their twins are, or rounding would give those away."""
         return [in_eight_bits(source.picture) for source in self.sources]
 
     def detection(self) -> Detection:
@@ -81,7 +81,10 @@ def check(analysis: Analysis) -> None:
 def measure(analysis: Analysis) -> Record:
     """The metrics of ``bitexp detect`` for FGSM at the largest epsilon, at the deepest layer."""
     subject, options = analysis.subject, analysis.options
-    tap, latent = subject.deepest(subject.choose_taps(options.layers)), latent_for_detection(subject)
+    tap, latent = (
+        subject.deepest(subject.choose_taps(options.layers)),
+        latent_for_detection(subject),
+    )
     subject.require_gradients()
     layer = DetectionLayer(
         analysis.pipeline, tap, latent, analysis.sources, DetectionOptions(seed=options.seed)

@@ -10,11 +10,11 @@ from bitexp.measures.analysis import attempt
 from bitexp.measures.hessian import hessian_record, hessian_rows
 from bitexp.measures.robustness import epsilon_metric
 from bitexp.measures.smearing import SMEARING_METRICS, smearing_record
-from bitexp.models.subject import Subject
-from bitexp.threads import spans
 from bitexp.models.stack.network import Network, balanced_accuracies
+from bitexp.models.subject import Subject
 from bitexp.records import Record, finite, grouped
 from bitexp.store import seed_from
+from bitexp.threads import spans
 
 _CONTROLLED = ("robustness", "smearing", "h_c", "test_accuracy")
 

@@ -33,4 +33,6 @@ def measure(analysis: Analysis) -> Record:
     offered = np.flatnonzero(~analysis.is_test | (not analysis.has_own_split))
     rows = offered[hessian_rows(analysis.class_of[offered], analysis.options.seed)]
     targets = analysis.targets(rows)
-    return hessian_record(head, analysis.pipeline.units(analysis.pictures(rows), head.start), targets)
+    return hessian_record(
+        head, analysis.pipeline.units(analysis.pictures(rows), head.start), targets
+    )

@@ -105,7 +105,9 @@ def measure(analysis: Analysis) -> Record:
             whole.metrics |= means
             shown = {
                 name: (record.tables["assignments"], [s for s in sources if s.is_test])
-                for (name, record), sources in zip(records.items(), comparisons.values(), strict=True)
+                for (name, record), sources in zip(
+                    records.items(), comparisons.values(), strict=True
+                )
             }
             worst = sorted(shown, key=lambda name: records[name].metrics.get(_AVERAGED[0], 1))
             worst_shown = {name: shown[name] for name in worst[:_MOST_PARTITIONS_SHOWN]}

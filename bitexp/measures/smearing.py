@@ -75,7 +75,9 @@ def measure(analysis: Analysis) -> Record:
         raise NotApplicableError(f"{NOT_ENOUGH_DATA}: it needs training and test images")
     units = analysis.pipeline.units(analysis.pictures(np.arange(len(test))), site)
     nodes = informative_units(units[~test], labels[~test], analysis.options.units)
-    record = smearing_record(units[test][:, nodes], labels[test], shuffle_seed=analysis.options.seed)
+    record = smearing_record(
+        units[test][:, nodes], labels[test], shuffle_seed=analysis.options.seed
+    )
     record.tags["bitexp.relay_layer"] = site.name
     record.arrays |= {"relay_units": nodes, "relay_rows": np.flatnonzero(test)}
     return record

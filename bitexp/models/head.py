@@ -43,7 +43,10 @@ class Head:
         replayed = reduce(lambda values, step: step(values), self.steps, self._placed(inputs))
         expected = logits.to(replayed).log_softmax(1)
         slack = max(1e-4, 8 * torch.finfo(logits.dtype).eps) * (1 + expected.abs().max())
-        if replayed.shape != logits.shape or (replayed.log_softmax(1) - expected).abs().max() > slack:
+        if (
+            replayed.shape != logits.shape
+            or (replayed.log_softmax(1) - expected).abs().max() > slack
+        ):
             raise NotApplicableError(_CANNOT_FOLLOW)
 
     def _placed(self, inputs: np.ndarray) -> Tensor:

@@ -101,7 +101,9 @@ def _gates(probe: Probe, main: set[Call]) -> list[Call]:
             # Beside ReLUs, or off the main path, it weighs values rather than gating its own.
             return call in main and not has_relus
         # In Mish, the input of tanh is always positive.
-        return not (call.operation == "tanh" and call.source and call.source.operation == "softplus")
+        return not (
+            call.operation == "tanh" and call.source and call.source.operation == "softplus"
+        )
 
     return list(filter(is_gate, calls))
 
@@ -112,13 +114,9 @@ def _squashes_the_logits(call: Call, probe: Probe) -> bool:
 
 def _blocks(calls: list[Call]) -> set[str]:
     """The modules that are more than one activation: they have weights, children or two gates."""
-    blocks, gate_of = {""}, dict[str, str]()
-    for call in calls:
-        if call.operation in WEIGHTED_OPERATIONS:
-            blocks.add(call.module)
-        elif call.operation in GATES and call.operation != "softplus":
-            if gate_of.setdefault(call.module, call.operation) != call.operation:
-                blocks.add(call.module)
+    blocks = {"", *(call.module for call in calls if call.operation in WEIGHTED_OPERATIONS)}
+    gates = {(c.module, c.operation) for c in calls if c.operation in set(GATES) - {"softplus"}}
+    blocks.update(module for module, kinds in Counter(m for m, _ in gates).items() if kinds > 1)
     for module in {call.module for call in calls}:
         parts = module.split(".")
         blocks.update(".".join(parts[:length]) for length in range(1, len(parts)))

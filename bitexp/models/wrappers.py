@@ -1,7 +1,7 @@
 """What surrounds a network in practice: compilation, replication, export, Lightning, outputs."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -65,7 +65,7 @@ def _do_nothing(*_: Any, **__: Any) -> None:
 
 
 @contextmanager
-def _silenced(modules: list[nn.Module], method: str) -> Iterator[None]:
+def _silenced(modules: Sequence[nn.Module], method: str) -> Iterator[None]:
     """The modules' method does nothing for a while."""
     own = [(vars(module), vars(module).get(method)) for module in modules]
     try:

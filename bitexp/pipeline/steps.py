@@ -75,7 +75,9 @@ class Pipeline:
         variants: Sequence[Variant] = (CLEAN,),
     ) -> list[AnyPicture]:
         """The distinct pictures for which the store lacks some quantity of some variant."""
-        columns = [(variant, self._column(variant, each)) for variant in variants for each in wanted]
+        columns = [
+            (variant, self._column(variant, each)) for variant in variants for each in wanted
+        ]
         return [
             picture
             for picture in {picture.digest: picture for picture in pictures}.values()
@@ -89,7 +91,7 @@ class Pipeline:
         wanted: Sequence[Quantity],
         variants: Sequence[Variant] = (CLEAN,),
     ) -> None:
-        """Computes what is lacking. An image is loaded once, and one pass reads all of a variant."""
+        """Computes what is lacking. An image is loaded once, and one pass reads a variant."""
         missing = self.lacking(pictures, wanted=wanted, variants=variants)
         self._each_batch(missing, partial(self._fill_batch, variants, wanted))
 
@@ -130,7 +132,9 @@ class Pipeline:
             if variant.supplied is not None:
                 images = load_pixels([variant.supplied[p.digest] for p in missing], self.framing)
             if variant.noise:
-                images = matched_noise(originals, images, image_seeds(originals, self.seed, "noise"))
+                images = matched_noise(
+                    originals, images, image_seeds(originals, self.seed, "noise")
+                )
             self._read(variant, wanted, missing, images, originals)
 
     def _attacked(self, attack: Attack, pictures: list[AnyPicture], clean: Tensor) -> Tensor:
@@ -223,7 +227,9 @@ class Pipeline:
         column = self.store.column("robustness", attack=attack, epsilons=epsilons, seed=self.seed)
         run: Any = {"fgsm": fgsm_outcomes, "pgd": partial(pgd_outcomes, seed=self.seed)}[attack]
         # Copies of an image may have different labels.
-        rows = [f"{picture.digest} {label}" for picture, label in zip(pictures, labels, strict=True)]
+        rows = [
+            f"{picture.digest} {label}" for picture, label in zip(pictures, labels, strict=True)
+        ]
         missing = list({row: index for index, row in enumerate(rows) if row not in column}.values())
         waiting = iter(missing)
 

@@ -1,8 +1,11 @@
-"""The report on a user's own model."""
+"""The report on one model. Each measure's section is named in its registration."""
 
 from collections.abc import Callable
 from functools import partial
+from pkgutil import resolve_name
+from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -11,94 +14,101 @@ from bitexp.reports.detect import roc_curves
 from bitexp.reports.document import Report, Section
 from bitexp.reports.drawing import curve, legend, matrix, panels
 from bitexp.reports.dropout_figures import association
+from bitexp.reports.origins import bit_maps, misassigned_sections
+from bitexp.settings.measures import MEASURES
+
+_LAYER_CURVES = {
+    "test": "fiedler_accuracy",
+    "training": "fiedler_train_accuracy",
+    "chance": "fiedler_chance_accuracy",
+    "supervised probe": "probe_accuracy",
+}
 
 
-def _robustness(axes: Axes, record: Record) -> None:
+def _figure(draw: Callable[[Axes, Record], None], record: Record) -> Callable[[], Figure]:
+    def figure() -> Figure:
+        whole, (axes,) = panels(1, size=(4.8, 3.3))
+        draw(axes, record)
+        return whole
+
+    return figure
+
+
+def _robustness_curves(axes: Axes, record: Record) -> None:
+    levels = record.arrays["epsilons"] * 255
     for index, attack in enumerate(("fgsm", "pgd")):
-        curve(
-            axes,
-            record.arrays["epsilons"] * 255,
-            record.arrays[f"{attack}_curve"],
-            index,
-            attack.upper(),
-        )
+        curve(axes, levels, record.arrays[f"{attack}_curve"], index, attack.upper())
     axes.set(xlabel="epsilon (grey levels)", ylabel="accuracy")
     legend(axes)
 
 
-def _fiedler(axes: Axes, record: Record) -> None:
-    rows = record.tables["layers"]
-    for index, (label, kind) in enumerate(
-        (("test", ""), ("training", "train_"), ("chance", "chance_"))
-    ):
-        curve(
-            axes,
-            [row["layer"] for row in rows],
-            [row[f"fiedler_{kind}accuracy"] for row in rows],
-            index,
-            label,
-        )
-    axes.set(xlabel="layer", ylabel="Fiedler accuracy")
+def robustness_section(record: Record) -> Section:
+    """Accuracy against epsilon."""
+    text = "PGD far below FGSM points to masked gradients."
+    return Section("robustness", "Accuracy under attack", text, _figure(_robustness_curves, record))
+
+
+def layer_curves(axes: Axes, record: Record) -> None:
+    """The partition's accuracy at each layer, beside chance and the probe's."""
+    rows: list[Any] = record.tables["layers"]
+    layers = [row["layer"] for row in rows]
+    for index, (label, name) in enumerate(_LAYER_CURVES.items()):
+        curve(axes, layers, [row.get(name, np.nan) for row in rows], index, label)
+    axes.set(xlabel="layer", ylabel="accuracy")
     legend(axes)
 
 
-def _relay(axes: Axes, record: Record) -> None:
-    association(axes, record.arrays["relay_matrix"])
+def separation_section(record: Record) -> Section:
+    """Fiedler accuracy against layer."""
+    text = (
+        "The mean over the comparisons in comparisons.csv. Where the probe is far above the "
+        "partition, the bits do separate the classes and the partition failed."
+    )
+    return Section("fiedler", "Fiedler accuracy by layer", text, _figure(layer_curves, record))
 
 
-def _hessian(axes: Axes, record: Record) -> None:
+def detection_section(record: Record) -> Section:
+    """The ROC curves of the detector and its baselines."""
+    text = "Read it beside noise_flagged: harmless noise is easy to detect too."
+    return Section("detection", "Detection of FGSM", text, _figure(roc_curves, record))
+
+
+def smearing_section(record: Record) -> Section:
+    """The relay matrix."""
+    text = (
+        "Smearing compares only at equal image, class and node counts; smearing_shuffled is what "
+        "meaningless labels give."
+    )
+    draw = _figure(lambda axes, each: association(axes, each.arrays["relay_matrix"]), record)
+    return Section("smearing", "Relay information", text, draw)
+
+
+def _hessian_matrix(axes: Axes, record: Record) -> None:
     matrix(axes, record.arrays["hessian_correlations"], "correlation of Hessian diagonals")
     axes.set(xlabel="class", ylabel="class")
     axes.locator_params(integer=True)
 
 
-def _figure(draw: Callable[[Axes, Record], None], record: Record) -> Figure:
-    figure, (axes,) = panels(1, size=(4.8, 3.3))
-    draw(axes, record)
-    return figure
+def hessian_section(record: Record) -> Section:
+    """The correlations that H_c is the mean of."""
+    text = f"Over the weights and biases of: {record.tags['bitexp.h_c_layers']}."
+    return Section("h_c", "H_c", text, _figure(_hessian_matrix, record))
 
 
 def analysis_report(record: Record) -> Report:
-    covered = record.tags.get("bitexp.h_c_layers")
-    parts = (
-        (
-            "robustness",
-            "robustness",
-            _robustness,
-            "Accuracy under attack",
-            "PGD far below FGSM points to masked gradients.",
-        ),
-        (
-            "fiedler",
-            "fiedler_accuracy",
-            _fiedler,
-            "Fiedler accuracy by layer",
-            "The mean over the comparisons in comparisons.csv.",
-        ),
-        (
-            "detection",
-            "svm_auroc",
-            roc_curves,
-            "Detection of FGSM",
-            "Read it beside noise_flagged: harmless noise is easy to detect too.",
-        ),
-        (
-            "smearing",
-            "smearing",
-            _relay,
-            "Relay information",
-            "Smearing compares only at equal image, class and node counts; smearing_shuffled is "
-            "what meaningless labels give.",
-        ),
-        ("h_c", "h_c", _hessian, "H_c", f"Over the weights and biases of: {covered}."),
-    )
+    """A section for each measure that applied, then where its partition leads back to."""
     sections = [
-        Section(name, title, text, partial(_figure, draw, record))
-        for name, metric, draw, title, text in parts
-        if metric in record.metrics
+        resolve_name(kind.section)(record)
+        for kind in MEASURES.values()
+        if kind.section and kind.metrics[0] in record.metrics
     ]
+    sections += misassigned_sections(record)
+    if label := record.tags.get("bitexp.selected_bits"):
+        text = "selected_bits.csv gives each one's channel, row and column."
+        draw = partial(bit_maps, {label: record})
+        sections.append(Section("selected_bits", "Where the selected bits lie", text, draw))
     for title, values in (("Metrics", record.metrics), ("Options", record.params)):
         sections.append(
             Section(title, title, table=[{"name": k, "value": v} for k, v in values.items()])
         )
-    return Report(record, sections, files=record.tables)
+    return Report(record, sections, files=dict(record.tables))

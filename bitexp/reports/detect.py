@@ -6,9 +6,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from bitexp.analysis.detector_features import FEATURES
 from bitexp.records import NOT_ENOUGH_DATA, Record, Table
 from bitexp.reports.document import Report, Section
 from bitexp.reports.drawing import legend, line_style, matrix, panels, plain_panel, rdm, wrapped
+from bitexp.reports.origins import bit_maps
 from bitexp.reports.tables import interval, label_of, split_by, varying
 
 HEADLINE = (
@@ -19,12 +21,7 @@ HEADLINE = (
     "noise_flagged",
     "clean_flagged",
 )
-_METHODS = {
-    "svm": "bits",
-    "latent": "latent",
-    "softmax": "max softmax",
-    "mahalanobis": "Mahalanobis",
-}
+_METHODS = {name: features.title for name, features in FEATURES.items()}
 _MEASURES = {
     "accuracy": "Table 2. Accuracy",
     "auroc": "Table 3. AUROC",
@@ -46,6 +43,7 @@ _MOST_DRAWN = 12
 
 
 def roc_curves(axes: Axes, trial: Record) -> None:
+    """The ROC curve of the detector and of each baseline."""
     for index, (method, name) in enumerate(_METHODS.items()):
         label = f"{name}, {trial.metrics[f'{method}_auroc']:.3f}"
         axes.plot(*trial.arrays[f"{method}_roc"], label=label, **line_style(index, marker=""))
@@ -54,6 +52,7 @@ def roc_curves(axes: Axes, trial: Record) -> None:
 
 
 def trial_figure(trial: Record) -> Figure | None:
+    """The trial's ROC curves, if it had enough pairs for a detector."""
     if "svm_roc" not in trial.arrays:
         return None
     figure, axes = plain_panel()
@@ -63,6 +62,7 @@ def trial_figure(trial: Record) -> Figure | None:
 
 
 def report(sweep: Record) -> Report:
+    """The verdicts and the noise control, then the paper's tables and figures."""
     trials, result = sweep.children, Report(sweep)
     names = [*varying(trials, ["weights"]), "attack", "epsilon", *varying(trials, ["layer"])]
     conditions = split_by(trials, names)
@@ -122,6 +122,10 @@ def report(sweep: Record) -> Report:
                 correlations,
             ),
         ]
+    if located := {label: t for label, t in drawn.items() if "selected_bits" in t.tables}:
+        text = "At the largest k; each trial's selected_bits.csv lists them."
+        draw = partial(bit_maps, located)
+        result.sections.append(Section("selected_bits", "Where the selected bits lie", text, draw))
     if len({row["tested_on"] for row in sweep.tables["transfer"]}) > 1:
         text = (
             "AUROC of each detector on each attack's test images. transfer.csv has the other "
@@ -155,7 +159,7 @@ def _verdict(trial: Record, names: list[str]) -> dict[str, str]:
 
 
 def _table(conditions: dict[str, list[Record]], measure: str) -> Table:
-    baselines = list(_METHODS)[1 : 2 if measure == "accuracy" else None]
+    baselines = [name for name, each in FEATURES.items() if each.score and measure in each.measures]
     return [
         {"condition": label}
         | {f"{t.params['k']} bits": _estimate(t, f"svm_{measure}") for t in trials}

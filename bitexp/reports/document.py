@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -26,4 +27,4 @@ class Report:
     sweep: Record
     sections: list[Section] = field(default_factory=list)
     summary: Record = field(default_factory=Record)
-    files: dict[str, Table] = field(default_factory=dict)
+    files: dict[str, Any] = field(default_factory=dict)

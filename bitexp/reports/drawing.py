@@ -90,7 +90,9 @@ def rdm(
 ) -> None:
     """Colours span the distances between different images; the diagonal would waste the scale."""
     values = values.astype(np.float32)
-    matrix(axes, values, label, vmin=values[~np.eye(len(values), dtype=bool)].min())
+    matrix(
+        axes, values, label, vmin=values[~np.eye(len(values), dtype=bool)].min(initial=values.max())
+    )
     present, starts, sizes = np.unique(groups, return_index=True, return_counts=True)
     middles = (starts + sizes / 2 - 0.5).tolist() if names and len(present) <= 12 else []
     labels = [wrapped(names[group].replace("+", " + "), 18) for group in present[: len(middles)]]

@@ -8,10 +8,16 @@ from matplotlib.figure import Figure
 
 from bitexp.records import Record, Table
 from bitexp.reports.document import Report, Section
-from bitexp.reports.drawing import curve, matrix, panels, plain_panel, rdm, wrapped
+from bitexp.reports.drawing import curve, panels, plain_panel, rdm, wrapped
+from bitexp.reports.origins import bit_maps, misassigned_sections
 from bitexp.reports.tables import split_by, varying
 
-HEADLINE = ("fiedler_accuracy", "fiedler_train_accuracy", "fiedler_chance_accuracy")
+HEADLINE = (
+    "fiedler_accuracy",
+    "probe_accuracy",
+    "fiedler_train_accuracy",
+    "fiedler_chance_accuracy",
+)
 _SERIES = ("weights", "comparison", "k")
 # More series than this get their numbers in the tables, and their RDMs on their trials' runs.
 _MOST_DRAWN = 12
@@ -22,32 +28,43 @@ def _rdm(axes: Axes, trial: Record, *, labelled: bool = True) -> None:
     rdm(axes, trial.arrays["rdm"], trial.arrays["rdm_groups"], names, "Hamming distance" * labelled)
 
 
+def _accuracy(trial: Record) -> str:
+    accuracy = trial.metrics.get("fiedler_accuracy")
+    return "too few images" if accuracy is None else f"{accuracy:.0%}"
+
+
 def trial_figure(trial: Record) -> Figure:
+    """The RDM of the trial's test images."""
     figure, axes = plain_panel()
     _rdm(axes, trial)
-    accuracy = trial.metrics["fiedler_accuracy"]
-    axes.set_title(f"Layer {trial.params['layer']}, k {trial.params['k']}: accuracy {accuracy:.3f}")
+    axes.set_title(f"Layer {trial.params['layer']}, k {trial.params['k']}: {_accuracy(trial)}")
     return figure
 
 
 def report(sweep: Record) -> Report:
+    """Accuracy by layer, the misassigned pictures, and the paper's RDMs."""
     trials, result = sweep.children, Report(sweep)
     series = split_by(trials, varying(trials, _SERIES) or ["comparison"])
     drawn = dict(list(series.items())[:_MOST_DRAWN])
     for number, each in enumerate(series.values(), 1):
         name = "accuracy_by_layer" + (f"/{number}" if len(series) > 1 else "")
         result.summary.histories[name] = [
-            (t.params["layer"], t.metrics["fiedler_accuracy"]) for t in each
+            (t.params["layer"], t.metrics["fiedler_accuracy"])
+            for t in each
+            if "fiedler_accuracy" in t.metrics
         ]
-    last = [each[-1].metrics["fiedler_accuracy"] for each in series.values()]
-    result.summary.metrics["fiedler_accuracy"] = float(np.mean(last))
+    for name in ("fiedler_accuracy", "probe_accuracy"):
+        if last := [each[-1].metrics[name] for each in series.values() if name in each[-1].metrics]:
+            result.summary.metrics[name] = float(np.mean(last))
     result.sections = [
         Section(
             "figure2_accuracy",
             "Figure 2. Accuracy against layer",
             "Bits are selected on the training images alone. Clusters are matched to groups by "
-            "the best assignment, so chance (grey) lies above one over the number of groups.",
-            partial(accuracy_curves, drawn),
+            "the best assignment, so chance (grey) lies above one over the number of groups. "
+            "Where the probe is far above the partition, the bits do separate the groups and the "
+            "partition failed.",
+            partial(_accuracy_curves, drawn),
         ),
         Section(
             "table1",
@@ -55,6 +72,7 @@ def report(sweep: Record) -> Report:
             "Series are numbered as in the metric accuracy_by_layer.",
             table=_accuracy_table(series),
         ),
+        *misassigned_sections(sweep),
         Section(
             "figure3_rdms",
             "Figure 3. RDMs at the last layer",
@@ -65,7 +83,7 @@ def report(sweep: Record) -> Report:
             "selected_bits",
             "Where the selected bits lie",
             "At the last layer: their places in the image, and their channels.",
-            partial(_bit_maps, drawn),
+            partial(bit_maps, {label: each[-1] for label, each in drawn.items()}),
         ),
         *(
             Section(
@@ -82,52 +100,49 @@ def report(sweep: Record) -> Report:
     return result
 
 
-def accuracy_curves(series: dict[str, list[Record]]) -> Figure:
-    figure, axes = panels(2, size=(4.8, 3.2 + 0.1 * len(series)), sharey=True)
-    for each, prefix, title in zip(
-        axes, ("fiedler_", "fiedler_train_"), ("Test images", "Training images"), strict=True
-    ):
+def _accuracy_curves(series: dict[str, list[Record]]) -> Figure:
+    shown = {
+        "Partition of test images": ("fiedler_accuracy", "fiedler_chance_accuracy"),
+        "Partition of training images": ("fiedler_train_accuracy", "fiedler_train_chance_accuracy"),
+        "Supervised probe on test images": ("probe_accuracy", ""),
+    }
+    figure, axes = panels(3, size=(3.5, 3.2 + 0.1 * len(series)), sharey=True)
+    for each, (title, names) in zip(axes, shown.items(), strict=True):
         for index, (label, trials) in enumerate(series.items()):
             layers = [trial.params["layer"] for trial in trials]
-            curve(
-                each,
-                layers,
-                [t.metrics[f"{prefix}accuracy"] for t in trials],
-                index,
-                wrapped(label, 60),
-            )
-            each.plot(
-                layers,
-                [t.metrics[f"{prefix}chance_accuracy"] for t in trials],
-                "_-",
-                color="0.75",
-                linewidth=0.8,
-                zorder=0,
-            )
+            accuracy, chance = ([t.metrics.get(name, np.nan) for t in trials] for name in names)
+            curve(each, layers, accuracy, index, wrapped(label, 60))
+            each.plot(layers, chance, "_-", color="0.75", linewidth=0.8, zorder=0)
         each.set(xlabel="layer", title=title)
-    axes[0].set_ylabel("Fiedler accuracy")
+    axes[0].set_ylabel("accuracy")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return figure
 
 
 def _accuracy_table(series: dict[str, list[Record]]) -> Table:
-    rows = []
+    rows: Table = []
     for number, (label, trials) in enumerate(series.items(), 1):
-        groups = {g["classes"]: f"group_{g['group']}_accuracy" for g in trials[0].tables["groups"]}
+        groups = {
+            g["classes"]: f"fiedler_group_{g['group']}_accuracy" for g in trials[0].tables["groups"]
+        }
         kinds = [
-            ("test", "accuracy"),
+            ("test", "fiedler_accuracy"),
             *groups.items(),
-            ("training", "train_accuracy"),
-            ("chance", "chance_accuracy"),
+            ("training", "fiedler_train_accuracy"),
+            ("chance", "fiedler_chance_accuracy"),
+            ("test, sign patterns", "fiedler_sign_accuracy"),
+            ("test, supervised probe", "probe_accuracy"),
         ]
-        for index, (name, metric) in enumerate([*kinds, ("test, sign patterns", "sign_accuracy")]):
-            values = {str(t.params["layer"]): t.metrics.get(f"fiedler_{metric}") for t in trials}
+        first = len(rows)
+        for name, metric in kinds:
+            values = {str(t.params["layer"]): t.metrics.get(metric) for t in trials}
             cells = {
                 layer: f"{100 * value:.3g}" for layer, value in values.items() if value is not None
             }
             if cells:
                 rows.append(
-                    {"series": "" if index else f"{number}. {label}", "images": name} | cells
+                    {"series": "" if len(rows) > first else f"{number}. {label}", "images": name}
+                    | cells
                 )
     return rows
 
@@ -136,9 +151,7 @@ def _rdm_grid(trials: list[Record]) -> Figure:
     figure, axes = panels(len(trials), 6, (1.6, 1.75))
     for each, trial in zip(axes, trials, strict=True):
         _rdm(each, trial, labelled=False)
-        each.set_title(
-            f"layer {trial.params['layer']}: {trial.metrics['fiedler_accuracy']:.0%}", y=1
-        )
+        each.set_title(f"layer {trial.params['layer']}: {_accuracy(trial)}", y=1)
     return figure
 
 
@@ -147,29 +160,4 @@ def _last_rdms(series: dict[str, list[Record]]) -> Figure:
     for each, (label, trials) in zip(axes, series.items(), strict=True):
         _rdm(each, trials[-1])
         each.set_title(wrapped(label, 40))
-    return figure
-
-
-def _bit_maps(series: dict[str, list[Record]]) -> Figure:
-    figure, axes = panels(2 * len(series), 4, (2.7, 2.4))
-    for places, channels, (label, trials) in zip(
-        axes[::2], axes[1::2], series.items(), strict=True
-    ):
-        shape = trials[-1].arrays["layer_shape"]
-        shape = shape if len(shape) == 3 else np.array([shape.prod(), 1, 1])
-        chosen = np.bincount(trials[-1].arrays["selected_bits"], minlength=np.prod(shape)).reshape(
-            shape
-        )
-        matrix(places, chosen.sum(axis=0), "selected bits", vmin=0)
-        places.set(xlabel="column", ylabel="row", title=wrapped(label, 30))
-        counts = chosen.sum(axis=(1, 2))
-        channels.vlines(np.flatnonzero(counts), 0, counts[counts > 0], color="black", linewidth=0.8)
-        title = f"{np.count_nonzero(counts)} of {len(counts)} channels"
-        channels.set(
-            xlabel="channel",
-            ylabel="selected bits",
-            title=title,
-            ylim=(0, None),
-            xlim=(-1, len(counts)),
-        )
     return figure

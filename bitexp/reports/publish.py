@@ -3,7 +3,7 @@
 import base64
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.resources import files
@@ -37,7 +37,7 @@ def _drawing() -> Iterator[None]:
         yield
 
 
-def _write_tables(tables: dict[str, Table], folder: Path) -> None:
+def _write_tables(tables: Mapping[str, Any], folder: Path) -> None:
     for name, table in tables.items():
         if table:
             (folder / f"{name}.csv").write_text(as_csv(table), "utf-8", "backslashreplace")

@@ -11,12 +11,14 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution
 
 from bitexp.records import NOT_ENOUGH_DATA, Record
 from bitexp.reports.document import Report, Section
+from bitexp.reports.origins import misassigned_sections
 from bitexp.reports.tables import columns_of, varying
 
 _DERIVED = ("layer_name",)
 
 
 def search_report(sweep: Record) -> Report:
+    """The winner on validation and test data, and how the search found it."""
     objective = sweep.params["objective"]
     trials = [
         t
@@ -59,7 +61,7 @@ def search_report(sweep: Record) -> Report:
                 f"{NOT_ENOUGH_DATA}: the trials do not differ.",
             )
         )
-    return Report(sweep, sections)
+    return Report(sweep, sections + misassigned_sections(sweep))
 
 
 def _study_of(trials: list[Record], objective: str, direction: str) -> optuna.Study:

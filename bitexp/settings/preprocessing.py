@@ -19,7 +19,11 @@ def _for_unit_pixels(values: tuple[float, ...]) -> tuple[float, ...]:
 
 
 def _sides(value: Any) -> Any:
-    return re.sub(r"\s*[xX\N{MULTIPLICATION SIGN}]\s*", ",", value) if isinstance(value, str) else value
+    return (
+        re.sub(r"\s*[xX\N{MULTIPLICATION SIGN}]\s*", ",", value)
+        if isinstance(value, str)
+        else value
+    )
 
 
 Mean = Annotated[Numbers[Number], AfterValidator(_for_unit_pixels)] | None

@@ -96,13 +96,16 @@ def _value(node: yaml.Node, where: str, *, depth: int, seen: set[yaml.Node]) -> 
 def _with_anchors(name: str, value: str | list[str], recipe: Path, where: str) -> str | list[str]:
     if isinstance(value, list):
         return [_anchored(item, recipe, where) for item in value]
-    if name == "weights":
+    if name in ("weights", "models"):
         return ",".join(as_item(_anchored(file, recipe, where)) for file in split_names(value))
     return _anchored(value, recipe, where)
 
 
 def _anchored(value: str, recipe: Path, where: str) -> str:
     """A relative path means the one beside the recipe, unless that could be a mistake."""
+    file, mark, selector = value.rpartition("#")
+    if file and (recipe.parent / file).is_file():
+        return _anchored(file, recipe, where) + mark + selector
     beside, here = (recipe.parent / value).resolve(), Path(value).resolve()
     if value in _UNSET or beside == here or not beside.exists():
         return value

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from bitexp.devices import choose_device
 from bitexp.errors import SweepError, listing, one_line, unknown
 from bitexp.experiments.base import Experiment, Stage
+from bitexp.models.spec import forget_models
 from bitexp.records import Point, Record
 from bitexp.registry import EXPERIMENTS
 from bitexp.reports.publish import build_report, write_report, write_trial
@@ -32,6 +33,8 @@ _BAR = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f}/{total} {unit} [{elapsed}<{rem
 
 @dataclass(frozen=True)
 class Outcome:
+    """A finished sweep. ``storage`` names its study's storage for a shell command."""
+
     sweep: Record
     study: optuna.Study
     storage: str
@@ -39,10 +42,17 @@ class Outcome:
 
 
 def run_sweep(kind: str, settings: SweepSettings) -> Outcome:
+    """Checks the inputs, computes what the cache lacks, and logs every trial and the report."""
     if settings.scheduler is None:
         choose_device(settings.device)
-    store = Store.at(settings.cache)
-    experiment: Experiment = resolve_name(EXPERIMENTS[kind].experiment)(settings, store)
+    try:
+        return _run(kind, settings, Store.at(settings.cache))
+    finally:
+        forget_models()
+
+
+def _run(kind: str, settings: SweepSettings, store: Store) -> Outcome:
+    experiment: Experiment = resolve_name(EXPERIMENTS[kind].experiment).build(settings, store)
     if settings.objective not in experiment.metrics:
         raise unknown("objective", settings.objective, experiment.metrics)
     points = [] if experiment.validating else grid(experiment)
@@ -85,8 +95,9 @@ class _Driver:
         self.first_error: BaseException | None = None
 
     def run(self, sweep: Record, points: list[Point]) -> None:
+        """Scores the points or, without any, searches."""
         self._say(sweep.name, *sweep.notes)
-        sweep.children = self._score(points) if points else self._search(sweep)
+        sweep.children = self._score(self.experiment, points) if points else self._search(sweep)
         if self.failed:
             sweep.notes.append(f"These trials failed and are missing: {listing(self.failed)}.")
         if sweep.children:
@@ -96,7 +107,7 @@ class _Driver:
                 f"{len(self.failed)} trials failed ({listing(self.failed)}): {self._cause()}; "
                 f"{len(sweep.children)} are logged, and the same command retries the rest"
             ) from self.first_error
-        if self.experiment.validating:
+        if not any(trial.tags["bitexp.side"] == "test" for trial in sweep.children):
             reason = next((f" ({t.name}: {t.notes[0]})" for t in sweep.children if t.notes), "")
             raise SweepError(
                 f"the search has no winner: no trial has {self.settings.objective}{reason}"
@@ -107,18 +118,18 @@ class _Driver:
 
         def score(point: Point) -> float | None:
             self._say(f"Trial {len(trials) + len(self.failed) + 1} of {self.settings.trials}")
-            scored = self._score([point])
+            scored = self._score(self.experiment, [point])
             trials.extend(scored)
-            return scored[0].metrics.get(self.settings.objective) if scored else None
+            objective = self.settings.objective
+            return self.experiment.search_value(scored[0], objective) if scored else None
 
         search(self.experiment, self.settings, score)
         if best := self._best(trials):
             self._say(f"Scoring the winner on the test data: {best.name}")
-            self.experiment.validating = False
             point = {
                 name: best.params[name] for name in self.experiment.axes if name in best.params
             }
-            for winner in self._score([point], enter=False):
+            for winner in self._score(self.experiment.on_test_data(), [point], enter=False):
                 sweep.metrics |= {f"winner_{name}": value for name, value in winner.metrics.items()}
                 self.ledger.study.set_user_attr("winner_run_id", winner.run_id)
                 trials.append(winner)
@@ -129,9 +140,11 @@ class _Driver:
         scored = [trial for trial in trials if objective in trial.metrics]
         return max(scored, key=lambda trial: sign * trial.metrics[objective], default=None)
 
-    def _score(self, points: list[Point], *, enter: bool = True) -> list[Record]:
+    def _score(
+        self, experiment: Experiment, points: list[Point], *, enter: bool = True
+    ) -> list[Record]:
         """Runs what the points lack, and logs each as soon as it is done."""
-        experiment, records = self.experiment, dict[int, Record]()
+        records: dict[int, Record] = {}
         stages = [stage for stage in experiment.plan(points) if stage.jobs]
         experiment.store.require_space(sum(stage.disk_bytes for stage in stages))
         work = ", ".join(f"{stage.title} {stage.units} {stage.unit}" for stage in stages)
@@ -140,11 +153,11 @@ class _Driver:
         def log_finished() -> None:
             for index, point in enumerate(points):
                 if index not in records and experiment.is_done(point):
-                    records[index] = self._log(point, enter)
+                    records[index] = self._log(experiment, point, enter)
 
         for stage in stages:
             for _ in self._run(stage):
-                if stage is stages[-1]:
+                if stage.ends_trials:
                     log_finished()
         log_finished()
         for point in (point for index, point in enumerate(points) if index not in records):
@@ -174,8 +187,7 @@ class _Driver:
                 self.first_error = self.first_error or error
                 yield
 
-    def _log(self, point: Point, enter: bool) -> Record:
-        experiment = self.experiment
+    def _log(self, experiment: Experiment, point: Point, enter: bool) -> Record:
         record = experiment.record(point)
         record.key, record.name = experiment.key(point), experiment.trial_name(point)
         record.params = point | record.params

@@ -12,7 +12,7 @@ from bitexp.version import VERSION
 
 _LIBRARIES = ("torch", "lightning", "mlflow", "optuna", "numpy", "numba", "scikit-learn", "pillow")
 # These say where things are; what they hold enters through the digests.
-_PATHS = ("data", "labels", "adversarial", "weights", "model")
+_PATHS = ("data", "labels", "adversarial", "weights", "model", "models")
 
 
 def study_name(experiment: Experiment, settings: SweepSettings) -> str:
@@ -20,8 +20,8 @@ def study_name(experiment: Experiment, settings: SweepSettings) -> str:
     # A search over other ranges is another search, with its own winner.
     swept = [] if experiment.validating else [axis.setting for axis in experiment.axes.values()]
     left_out = {*settings.EXECUTION, *_PATHS, *swept, "trials"}
-    fixed = settings.model_dump(exclude=left_out)
-    return f"{experiment.kind}-{digest(fixed, experiment.digests, METHOD_VERSIONS)[:12]}"
+    fixed = {name: text for name, text in settings.typed().items() if name not in left_out}
+    return f"{experiment.kind}-{digest(fixed, dict(experiment.digests), METHOD_VERSIONS)[:12]}"
 
 
 def sweep_record(experiment: Experiment, settings: SweepSettings) -> Record:

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -74,7 +74,12 @@ class Ledger:
     """Adds each trial to the study once."""
 
     def __init__(
-        self, storage: BaseStorage, name: str, axes: dict[str, Axis], objective: str, direction: str
+        self,
+        storage: BaseStorage,
+        name: str,
+        axes: Mapping[str, Axis],
+        objective: str,
+        direction: str,
     ) -> None:
         self.study = optuna.create_study(
             storage=storage, study_name=name, direction=DIRECTIONS[direction], load_if_exists=True

@@ -11,12 +11,14 @@ from safetensors.numpy import load_file
 from bitexp.errors import InputError
 from bitexp.records import Record, grouped
 from bitexp.store import serialise
+from bitexp.tracking.migrations import MIGRATIONS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD_FILE = "record.json"
 
 
 def write_record(record: Record, folder: Path) -> None:
+    """Writes ``record.json``, and a safetensors file for each group of arrays."""
     files: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
     for name, array in record.arrays.items():
         group, _, short = name.rpartition("/")
@@ -37,4 +39,6 @@ def read_record(fetch: Callable[[str], Path]) -> tuple[Record, list[str]]:
     for group in content["files"]:
         arrays = load_file(fetch(f"{group}.safetensors"))
         record.arrays |= arrays if group == "arrays" else grouped(group, arrays)
+    for version in range(content["format"], FORMAT_VERSION):
+        MIGRATIONS[version](record)
     return record, content["children"]

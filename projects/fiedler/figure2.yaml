@@ -4,3 +4,4 @@ groups:
   - Rhodesian ridgeback, monarch
   - tench, goldfish
   - thunder snake, ringneck snake
+laplacian: unnormalised

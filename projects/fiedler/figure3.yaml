@@ -3,3 +3,4 @@ groups:
   - tench + goldfish, thunder snake + ringneck snake
   - tench + goldfish, Persian cat + Egyptian cat
 layers: 15-17
+laplacian: unnormalised

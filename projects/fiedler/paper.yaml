@@ -6,3 +6,4 @@ groups:
   - thunder snake, ringneck snake
   - tench + goldfish, thunder snake + ringneck snake
   - tench + goldfish, Persian cat + Egyptian cat
+laplacian: unnormalised
