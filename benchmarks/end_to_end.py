@@ -11,7 +11,7 @@ import psutil
 from PIL import Image, ImageOps
 
 from benchmarks.measuring import peak_of
-from benchmarks.resnet import photograph_files
+from benchmarks.networks import photograph_files
 
 HEADER = "| Command | Cold (s) | Cached (s) | Peak private memory (MB) |\n|---|--:|--:|--:|"
 

@@ -77,6 +77,13 @@ def fitted(make, images, labels, steps=90):
     return model.eval()
 
 
+def studied(model, images):
+    """The model as attacks take it."""
+    from bitexp.models.subject import Subject
+
+    return Subject(model, images, fold=False)
+
+
 def idx_bytes(array):
     header = bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape)
     return header + array.astype(np.uint8).tobytes()

@@ -4,14 +4,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import fitted, mlp
+from support import fitted, mlp, studied
 from torch import nn
 
 from bitexp import InputError, fgsm_accuracy, pgd_accuracy
-from bitexp.attacks.base import grey_levels, matched_noise, run_attack, to_levels
+from bitexp.attacks.base import grey_levels, matched_noise, run_attack
 from bitexp.attacks.carlini_wagner import CarliniWagner
 from bitexp.attacks.linf import FGSM, PGD
-from bitexp.attacks.robustness import fgsm_curve
+from bitexp.attacks.robustness import fgsm_outcomes
+from bitexp.data.scaling import to_levels
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +42,7 @@ def test_fgsm_curve_equals_foolbox(model, pixels, digits):
 def test_pgd_equals_foolbox(model, batch):
     attack = foolbox.attacks.LinfPGD(rel_stepsize=0.25, steps=10, random_start=False)
     _, expected, _ = attack(foolbox.PyTorchModel(model, (0, 1), "cpu"), *batch, epsilons=0.05)
-    ours = PGD(0.05, random_start=False).perturb(model, *batch, [])
+    ours = PGD(0.05, random_start=False).perturb(studied(model, batch[0]), *batch, [])
     assert ((ours - expected).abs() > 1e-6).float().mean() < 1e-3
 
 
@@ -52,7 +53,9 @@ def test_carlini_wagner_matches_foolbox_in_success_and_distance(model, batch):
     theirs, _, fooled = attack(
         foolbox.PyTorchModel(model, (0, 1), "cpu"), images, labels, epsilons=None
     )
-    ours = CarliniWagner(3, 100, rounded=False, step_growth=1).perturb(model, images, labels, [])
+    ours = CarliniWagner(3, 100, rounded=False, step_growth=1).perturb(
+        studied(model, images), images, labels, []
+    )
     found = ~ours.flatten(1).isnan().any(dim=1)
     assert found.sum() >= fooled.sum() > 35
     distances = [
@@ -63,11 +66,11 @@ def test_carlini_wagner_matches_foolbox_in_success_and_distance(model, batch):
 
 def test_carlini_wagner_succeeds_after_rounding_moves_black_and_flags_failure(model, batch):
     images = to_levels(batch[0])
-    result = run_attack(CarliniWagner(2, 100, 0.05), model, images, [])
+    result = run_attack(CarliniWagner(2, 100, 0.05), studied(model, images), images, [])
     changed = model(result.images / 255).argmax(dim=1) != model(batch[0]).argmax(dim=1)
     assert result.found.sum() > 30 and changed[result.found].all()
     assert (result.images[images == 0] > 0).any()
-    assert not run_attack(CarliniWagner(1, 1), model, images, []).found.any()
+    assert not run_attack(CarliniWagner(1, 1), studied(model, images), images, []).found.any()
 
 
 def test_carlini_wagner_ignores_a_shift_of_all_logits(model, batch):
@@ -75,7 +78,8 @@ def test_carlini_wagner_ignores_a_shift_of_all_logits(model, batch):
     shift.load_state_dict({"weight": torch.eye(10), "bias": torch.full((10,), -64.0)})
     images, attack = to_levels(batch[0][:8]), CarliniWagner(1, 60, 0.05)
     plain, shifted = (
-        run_attack(attack, m, images, []) for m in (model, nn.Sequential(model, shift))
+        run_attack(attack, studied(m, images), images, [])
+        for m in (model, nn.Sequential(model, shift))
     )
     assert plain.found.any() and torch.equal(plain.images, shifted.images)
 
@@ -83,7 +87,7 @@ def test_carlini_wagner_ignores_a_shift_of_all_logits(model, batch):
 @given(st.integers(0, 40), st.sampled_from([FGSM, PGD]))
 def test_rounded_attacks_keep_their_budget(model, batch, levels, attack):
     images = to_levels(batch[0][:4])
-    attacked = run_attack(attack(levels / 255), model, images, range(4)).images
+    attacked = run_attack(attack(levels / 255), studied(model, images), images, range(4)).images
     assert (attacked.int() - images).abs().max() == levels == grey_levels(levels / 255)
     noise = matched_noise(images, attacked, range(4))
     unclipped = (noise > 0) & (noise < 255)
@@ -97,8 +101,8 @@ def test_rounded_attacks_keep_their_budget(model, batch, levels, attack):
 def test_an_image_does_not_depend_on_its_batch_mates(pixels, digits, attack):
     model, images = fitted(mlp, pixels, digits[1], 20).double(), to_levels(pixels[:6])
     together, alone = (
-        run_attack(attack, model, images, range(6)),
-        run_attack(attack, model, images[4:5], [4]),
+        run_attack(attack, studied(model, images), images, range(6)),
+        run_attack(attack, studied(model, images[4:5]), images[4:5], [4]),
     )
     assert torch.equal(together.images[4], alone.images[0])
 
@@ -106,7 +110,9 @@ def test_an_image_does_not_depend_on_its_batch_mates(pixels, digits, attack):
 def test_a_saturated_output_is_reported(batch):
     model = nn.Sequential(nn.Flatten(), nn.Linear(784, 10), nn.Tanh())
     nn.init.constant_(model[1].bias, 100)
-    assert fgsm_curve(model, *batch, [0.1], "output").zero_gradient == 1
+    assert fgsm_outcomes(
+        studied(model, batch[0]), batch[0], batch[1].numpy(), [0.1], loss="output"
+    ).unmoved.all()
 
 
 def test_bad_input_names_its_cause(model, batch):

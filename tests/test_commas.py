@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from bitexp import InputError
 from bitexp.analysis.groups import parse_comparisons
 from bitexp.data.imagenet import find_class
-from bitexp.settings.analysis import AnalysisOptions
 from bitexp.settings.dropout import DropoutSettings
 from bitexp.settings.images import DetectSettings, FiedlerSettings
+from bitexp.settings.measures import AnalysisOptions
 from bitexp.settings.recipes import read_recipe
 
 CLASSES = ["cat", "dog", "cat+dog", "tench, Tinca", "eel, small", "C", "C++", "a;b", '12" disc']
@@ -53,7 +53,18 @@ def test_what_may_be_one_number_is_refused_with_the_fix(name, text, fix):
 
 @pytest.mark.parametrize(
     "text",
-    ["1, 500", "[1, 500]", "[1,500]", "30,10", "100,300", "128,256", "10,100,1000", "10,50,100"],
+    [
+        "1, 500",
+        "[1, 500]",
+        "[1,500]",
+        "30,10",
+        "50,100",
+        "64,128",
+        "100,300",
+        "128,256",
+        "10,100,1000",
+        "10,50,100",
+    ],
 )
 def test_plain_lists_are_lists(text):
     expected = tuple(map(int, text.strip("[]").split(",")))

@@ -16,7 +16,7 @@ import bitexp.bits.detector
 from bitexp.cli import main
 from bitexp.cli.parser import parse
 from bitexp.registry import EXPERIMENTS
-from bitexp.settings.analysis import AnalysisOptions
+from bitexp.settings.measures import AnalysisOptions
 from bitexp.settings.recipes import read_recipe, with_recipe
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -14,7 +14,7 @@ from support import artifact, cached, command, flags, running, runs, wait_until
 
 import bitexp
 from bitexp.cli import main
-from bitexp.experiments.features import Reader
+from bitexp.pipeline.steps import Pipeline
 from bitexp.store import Store
 from bitexp.tracking.location import Location
 
@@ -86,15 +86,18 @@ def test_two_identical_commands_at_once_make_one_store_and_one_set_of_runs(quick
 def test_a_failed_trial_stops_no_other_and_is_retried(
     client, small_model, photos, monkeypatch, capsys
 ):
-    settings, read = small_model | {"data": photos, "groups": "tench,goldfish", "k": 9}, Reader.bits
+    settings, read = (
+        small_model | {"data": photos, "groups": "tench,goldfish", "k": 9},
+        Pipeline.bits,
+    )
 
-    def unreliable(self, store, pictures, variant, tap):
+    def unreliable(self, pictures, tap):
         if tap.position == 2:
             raise OSError("bad sector")
-        return read(self, store, pictures, variant, tap)
+        return read(self, pictures, tap)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Reader, "bits", unreliable)
+        patch.setattr(Pipeline, "bits", unreliable)
         assert main(["fiedler", *flags(settings)]) == 1
     assert "bad sector" in capsys.readouterr().err
     assert len(runs(client, "trial")) == 2 and runs(client, "sweep")[0].info.status == "FAILED"

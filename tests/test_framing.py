@@ -12,6 +12,8 @@ from torch import nn
 from bitexp.data.framing import Framing
 from bitexp.errors import InputError
 from bitexp.models.zoo import describe
+from bitexp.records import DetectorRow, Record
+from bitexp.tracking.migrations import MIGRATIONS
 
 sides = st.integers(20, 90)
 
@@ -53,7 +55,10 @@ def test_framing_equals_timms_transform(mode, size, width, height, crop):
 def test_a_stored_square_framing_gives_the_same_pixels(width, height, resize, rounds_down):
     resize = 28 if rounds_down else resize
     stored = {"size": 28, "resize": resize, "interpolation": "bicubic", "channels": 3}
-    framing = Framing.from_parts(stored | {"crop_rounds_down": rounds_down, "mean": [0]})
+    stored |= dict.fromkeys(DetectorRow.__annotations__) | {"crop_rounds_down": rounds_down}
+    record = Record(tables={"detector": [stored]})
+    MIGRATIONS[1](record)
+    framing = Framing.from_parts(record.tables["detector"][0]["framing"])
     image = picture(width, height)
     expected = resized_and_cropped(image, 28, resize, "bicubic", int if rounds_down else round)
     assert np.array_equal(framing.apply(image), expected)

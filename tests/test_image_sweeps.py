@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from support import WNIDS, ViewingCnn, artifact, cached, flags, runs
+from support import WNIDS, ViewingCnn, artifact, cached, flags, runs, studied
 
 import bitexp
 from bitexp.analysis.detection import DETECTION_METRICS, Detection, DetectionOptions
@@ -154,9 +154,9 @@ def test_supplied_images_equal_the_same_attack_made_here(settings, photos, cnn, 
     (tmp_path / "attacked").mkdir()
     for path in photos.glob("*/*.png"):
         image = torch.from_numpy(np.array(Image.open(path)))[None, None]
-        Image.fromarray(run_attack(FGSM(40 / 255), cnn, image, [0]).images[0, 0].numpy()).save(
-            f"attacked/{path.stem}.bmp"
-        )
+        Image.fromarray(
+            run_attack(FGSM(40 / 255), studied(cnn, image), image, [0]).images[0, 0].numpy()
+        ).save(f"attacked/{path.stem}.bmp")
     table = bitexp.detect_sweep(
         **settings, attacks="fgsm", epsilons="0,40/255", adversarial="attacked", layers=2, k=99
     ).table

@@ -11,12 +11,21 @@ from torch import nn
 from torch.nn.utils import prune
 
 from bitexp import InputError, extract_bits
-from bitexp.models.calls import trace
-from bitexp.models.classifier import ModelSpec
-from bitexp.models.folding import optimised
-from bitexp.models.taps import choose_taps, find_taps
+from bitexp.models import zoo
+from bitexp.models.spec import ModelSpec, Preprocessing
+from bitexp.models.subject import Subject
 from bitexp.models.weights import load_weights
 from bitexp.settings.images import DEFAULT_MODEL
+
+
+class Operations(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.names.add(function.__name__)
+        return function(*args, **kwargs or {})
 
 
 def test_taps_equal_activations_computed_by_hand(cnn, pixels):
@@ -38,23 +47,20 @@ def test_taps_equal_activations_computed_by_hand(cnn, pixels):
 
 
 def test_resnet50_has_the_papers_layers_and_equals_hooks():
-    classifier = ModelSpec(DEFAULT_MODEL).load()
-    taps = choose_taps(classifier.taps, ["all"])
-    assert [tap.size for tap in taps] == [802_816] * 4 + [401_408] * 4 + [200_704] * 6 + [
-        100_352
-    ] * 3
-    assert choose_taps(classifier.taps, ["layer4.2", "last", "17"]) == taps[-1:]
-    assert classifier.frame == (224, 256, "bilinear", 3)
-    images, outputs = torch.rand(2, 3, 224, 224, generator=torch.Generator().manual_seed(0)), []
-    with classifier.model.network.layer3[2].register_forward_hook(
-        lambda *call: outputs.append(call[2] > 0)
-    ):
-        classifier.model(images)
-    folded = classifier.runnable("cpu")
-    assert not any(isinstance(module, nn.BatchNorm2d) for module in folded.modules())
-    (bits,) = extract_bits(folded, images, 11).values()
+    loaded, published = ModelSpec(DEFAULT_MODEL).load(), zoo.fetch(DEFAULT_MODEL, None)
+    subject, outputs = loaded.subject, []
+    taps = subject.choose_taps(["all"])
+    assert [t.size for t in taps] == [802_816] * 4 + [401_408] * 4 + [200_704] * 6 + [100_352] * 3
+    assert subject.choose_taps(["layer4.2", "last", "17"]) == taps[-1:]
+    assert loaded.framing.describe() == "short side to 256, centre crop 224"
+    images = torch.rand(2, 3, 224, 224, generator=torch.Generator().manual_seed(0))
+    published.network.layer3[2].register_forward_hook(lambda *call: outputs.append(call[2] > 0))
+    published.network(torchvision.transforms.Normalize(published.mean, published.std)(images))
+    with Operations() as seen:
+        bits = subject.read(images, [taps[10]]).bits[taps[10]]
+    assert "conv2d" in seen.names and "batch_norm" not in seen.names
     assert (bits.to_array() != outputs[0].flatten(1).numpy()).mean() < 1e-4
-    (rough,) = extract_bits(classifier.runnable("cpu", "bfloat16"), images, 11).values()
+    rough = loaded.placed("cpu", "bfloat16").read(images, [taps[10]]).bits[taps[10]]
     assert 0 < (bits.to_array() != rough.to_array()).mean() < 0.03
 
 
@@ -69,7 +75,7 @@ def test_the_pass_stops_at_the_last_layer_wanted(cnn, pixels):
 def test_a_tap_that_never_fires_is_an_error(cnn, pixels, layer):
     model = copy.deepcopy(cnn)
     model.unused = nn.ReLU()
-    with pytest.raises(InputError, match=r"no ReLU fires at layer .* choices: 1-3"):
+    with pytest.raises(InputError, match=r"no gate fires at layer .* choices: 1-3"):
         extract_bits(model, pixels[:2], layer)
 
 
@@ -97,15 +103,15 @@ class Awkward(nn.Module):
 )
 def test_a_model_that_cannot_be_folded_runs_unfolded(pixels, fault):
     model = Awkward(fault).eval()
-    assert optimised(model, pixels) is model
+    subject = Subject(model, pixels)
+    with Operations() as seen:
+        subject.read(pixels[:2], subject.taps)
+    assert "batch_norm" in seen.names
     assert len(extract_bits(model, pixels[:20])["relu#1"]) == 20
 
 
-def test_a_model_without_relus_has_no_taps(pixels):
-    assert (
-        find_taps(trace(nn.Sequential(nn.Flatten(), nn.Linear(784, 3), nn.Hardtanh()), pixels))
-        == []
-    )
+def test_a_model_without_gates_has_no_taps(pixels):
+    assert Subject(nn.Sequential(nn.Flatten(), nn.Linear(784, 3), nn.Hardtanh()), pixels).taps == []
 
 
 @pytest.mark.parametrize("form", ["safetensors", "state dict", "lightning", "head behind dropout"])
@@ -129,8 +135,8 @@ def test_weights_load_with_a_replaced_head(tmp_path, form):
         )
     else:
         torch.save(state, path)
-    loaded, images = ModelSpec("resnet18", str(path)).load().model.network, torch.rand(2, 3, 32, 32)
-    assert np.array_equal(loaded(images), source(images).detach())
+    loaded, images = zoo.fetch("resnet18", str(path)).network, torch.rand(2, 3, 32, 32)
+    assert np.array_equal(loaded(images).detach(), source(images).detach())
 
 
 def test_weights_files_run_no_code_and_must_fit(tmp_path, cnn):
@@ -151,7 +157,7 @@ def test_weights_files_run_no_code_and_must_fit(tmp_path, cnn):
 
 def test_preprocessing_is_never_guessed(small_model):
     with pytest.raises(InputError, match="give --std, --size"):
-        ModelSpec(small_model["model"], mean=(0.0,)).load()
+        ModelSpec(small_model["model"], None, Preprocessing(mean=(0.0,))).load()
     with pytest.raises(InputError, match="cannot load the model 'resnet49'"):
         ModelSpec("resnet49").load()
 

@@ -18,8 +18,8 @@ from torch import nn
 import bitexp
 from bitexp.data.digits import DigitSource
 from bitexp.errors import NotApplicableError
-from bitexp.models.head import hessian_correlations
 from bitexp.models.stack.network import as_module
+from bitexp.models.subject import Subject
 from bitexp.modularity import covariance, hessian
 from bitexp.modularity.binarise import two_means
 from bitexp.modularity.hessian import Linear, class_correlations
@@ -136,6 +136,12 @@ def test_one_hot_nodes_do_not_smear_and_a_shared_code_does():
     assert bitexp.smearing(bitexp.relay_matrix(shared, labels)) > 0.2
     with pytest.raises(bitexp.InputError, match="three classes"):
         bitexp.smearing(bitexp.relay_matrix(shared, labels % 2))
+
+
+def hessian_correlations(model, images, labels):
+    subject = Subject(model, images)
+    inputs = subject.read(images, [subject.head.start]).units[subject.head.start]
+    return subject.head.correlations(inputs, labels.numpy()), subject.head
 
 
 def backpack_correlations(model, images, labels):

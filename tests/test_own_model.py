@@ -55,7 +55,8 @@ def test_the_evaluator_in_both_formats_equals_the_plain_functions(
         "svm_auroc",
         "noise_flagged",
     } <= set(exported)
-    assert len(list(artifact(client, run_id, "bitexp/figures").glob("*.png"))) == 5
+    figures = {path.stem for path in artifact(client, run_id, "bitexp/figures").glob("*.png")}
+    assert figures >= {"robustness", "fiedler", "detection", "smearing", "h_c", "selected_bits"}
     assert exported["robustness"] == pytest.approx(
         bitexp.fgsm_accuracy(model, *data, EPSILONS).mean()
     )
@@ -89,7 +90,7 @@ def test_smearing_and_fiedler_equal_the_plain_functions(pixels, digits, data):
 
 def test_the_evaluator_runs_when_named_and_only_then(client, pixels, digits, data):
     model, flat = (
-        fitted(lambda: mlp(nn.Tanh), pixels, digits[1]),
+        fitted(lambda: mlp(nn.Identity), pixels, digits[1]),
         (data[0].reshape(250, -1), data[1]),
     )
     metrics, run_id = evaluate(model, "pt2", *flat, evaluators="bitexp")
@@ -97,7 +98,7 @@ def test_the_evaluator_runs_when_named_and_only_then(client, pixels, digits, dat
         metrics
     ) and "fiedler_accuracy" not in metrics
     assert (
-        "fiedler skipped: the model calls no ReLU"
+        "fiedler skipped: the model has no hidden gate"
         in client.get_run(run_id).data.tags["bitexp.notes"]
     )
     with mlflow.start_run(experiment_id=mlflow.create_experiment("unrelated")):
@@ -164,11 +165,11 @@ def test_bad_input_names_its_cause(cnn, data):
     images, labels = data
     for arguments, options, cause in (
         ((cnn, images * 255, labels), {}, "set pixel_range"),
-        ((cnn, images * np.nan, labels), {}, "nan"),
+        ((cnn, images * np.nan, labels), {}, "NaN"),
         ((nn.Sequential(cnn, nn.Softmax(1)), *data), {}, "probabilities"),
         ((cnn, images, labels.astype(str)), {}, "set class_names"),
         ((cnn, images.reshape(250, -1), labels), {}, "set input_shape"),
-        ((cnn, *data), {"layers": "conv1"}, "no ReLU fires"),
+        ((cnn, *data), {"layers": "conv1"}, "no gate fires"),
         ((cnn, *data), {"relay_layer": "fc3"}, "did you mean 'fc"),
         ((cnn, *data), {"groups": "1,cat"}, "unknown class"),
         ((cnn, *data), {"epsilon": 0.1}, "did you mean 'epsilons'"),

@@ -10,7 +10,7 @@ from sklearn.feature_selection import f_classif
 
 from bitexp.analysis.baselines import Mahalanobis
 from bitexp.analysis.ranking import MEASURES, resampled_measures, weighted_measures, with_interval
-from bitexp.analysis.sharing import informative_units
+from bitexp.measures.smearing import informative_units
 from bitexp.records import Record
 from bitexp.reports.claims import claims
 from bitexp.reports.statistics import difference, holm, mean_interval, spearman, stronger_predictor

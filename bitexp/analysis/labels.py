@@ -36,8 +36,7 @@ def output_positions(
     are_numbers = all(name.lstrip("-").isdigit() for name in classes)
     if not are_numbers and (named := _by_name(classes, outputs, published or [])):
         return named
-    positions = {name: int(name) for name in classes} if are_numbers else {}
-    positions |= {name: numbers[name] for name in classes if name in numbers}
+    positions = {name: numbers[name] for name in classes if name in numbers}
     if len(positions) < len(classes):
         raise NotApplicableError(
             "the labels are text; set class_names to the classes in the order of the outputs"

@@ -258,7 +258,8 @@ def _outputs(
     """Each class's output, or the reason that there is none; and a note if that was assumed."""
     classes, subject = images.classes, model.subject
     given = [str(name) for name in settings.class_names or ()]
-    numbers = images.numbers if isinstance(images, HeldSet) else {}
+    numbers = {name: int(name) for name in classes if name.isdecimal()}
+    numbers |= images.numbers if isinstance(images, HeldSet) else {}
     try:
         published = model.spec.load().class_names
         return output_positions(

@@ -172,10 +172,10 @@ class Checkpoints:
 
 
 def _check_k(settings: FiedlerSettings | DetectSettings, taps: list[Tap]) -> None:
-    """A layer with fewer bits gives all of them, but a k that was asked for has to fit one."""
-    tap = max(taps, key=lambda tap: tap.size)
+    """A layer with fewer bits gives all of them, but a k that was asked for has to fit."""
+    tap = min(taps, key=lambda tap: tap.size)
     if "k" in settings.model_fields_set and max(settings.k) > tap.size:
         raise InputError(
-            f"k is {max(settings.k)}, but the largest layer, {tap.position} ({tap.name}), has "
+            f"k is {max(settings.k)}, but layer {tap.position} ({tap.name}) has "
             f"{tap.size} bits; choose k from 1 to {tap.size}"
         )

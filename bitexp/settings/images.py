@@ -53,7 +53,7 @@ class FiedlerSettings(ImageSettings, ModelSettings):
     layers: Names[Text] = ("all",)
     """Positions (1-17), names (layer4.2), last or all; 1..17 for a search."""
     k: Swept[Count] = (1000,)
-    """How many bits to select, or all of a layer that has fewer."""
+    """How many bits to select. By default, a layer that has fewer gives them all."""
     laplacian: Laplacian = "normalised"
     """The paper's is unnormalised, which fails beyond two groups."""
     separation: Share = 0.95
@@ -79,7 +79,7 @@ class DetectSettings(ImageSettings, ModelSettings, AttackSettings):
     layers: Names[Text] = ("last",)
     """Positions (1-17), names (layer4.2), last or all; 1..17 for a search."""
     k: Swept[Count] = (1000, 2048)
-    """How many bits to select, or all of a layer that has fewer."""
+    """How many bits to select. By default, a layer that has fewer gives them all."""
     classes: Names[Text] = ()
     """Classes to use, or one of the ImageNet sets random, broad, subclasses. Default: all."""
     adversarial: Text | None = None

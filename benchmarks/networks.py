@@ -1,0 +1,223 @@
+"""Extraction and attack on ResNet-50 and a ViT."""
+
+import time
+from collections import OrderedDict
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import cache, partial
+from multiprocessing import get_context
+
+import foolbox
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from torchvision.models.resnet import Bottleneck
+from torchvision.transforms import Normalize
+
+from benchmarks.measuring import Contender, Row
+from bitexp.attacks.linf import PGD
+from bitexp.data.framing import Framing
+from bitexp.data.layout import files_under
+from bitexp.data.pictures import check_pictures, is_image, load_batch
+from bitexp.data.sources import IMAGE_SETS, locate
+from bitexp.models import zoo
+from bitexp.models.allocator import ROOM_FOR_FEATURE_MAPS
+from bitexp.models.spec import ModelSpec
+from bitexp.settings.images import DEFAULT_MODEL
+from bitexp.store import Store
+from bitexp.threads import spans
+
+
+def photograph_files(source):
+    return list(filter(is_image, files_under(locate(source, IMAGE_SETS, Store.at().downloads))))
+
+
+def photographs(source, count):
+    paths = photograph_files(source)
+    pictures = check_pictures(paths[:: len(paths) // count][:count], Store.at())
+    return load_batch(pictures, Framing(height=224, width=224, resize=(256, 256)))
+
+
+def packed(activations):
+    return np.packbits((activations > 0).flatten(1).numpy(), axis=1, bitorder="little")
+
+
+def matmul_rate():
+    """The best float32 rate of the three matrix-multiply libraries at hand."""
+    a, best = torch.rand(2048, 2048), np.inf
+    blocked = a.to_mkldnn()
+    for product in (
+        lambda: a @ a,
+        lambda: a.numpy() @ a.numpy(),
+        lambda: torch.nn.functional.linear(blocked, blocked),
+    ):
+        time.sleep(0.3)
+        for _ in range(8):
+            start = time.perf_counter()
+            product()
+            best = min(best, time.perf_counter() - start)
+    return 2 * 2048**3 / best
+
+
+@cache
+def plain_model(name):
+    """The network as its library gives it, behind its normalisation."""
+    published = zoo.fetch(name, None)
+    layers = OrderedDict(scale=Normalize(published.mean, published.std), network=published.network)
+    return torch.nn.Sequential(layers).eval().requires_grad_(False)
+
+
+@cache
+def workload(source, name):
+    """The images, and the modules whose outputs have the signs of the model's default layers."""
+    model, images = plain_model(name), photographs(source, 64 if name == DEFAULT_MODEL else 32)
+    if name == DEFAULT_MODEL:
+        wanted = [path for path, module in model.named_modules() if isinstance(module, Bottleneck)]
+        return model, images, (images / 255).contiguous(), ["network.relu", *wanted]
+    wanted = [path for path, _ in model.named_modules() if path.endswith("mlp.fc1")]
+    return model, images, (images / 255).contiguous(), wanted
+
+
+def with_hooks(source, name, size):
+    model, _, plain, names = workload(source, name)
+    layers = [[] for _ in names]
+    with ExitStack() as hooks, torch.inference_mode():
+        for path, layer in zip(names, layers, strict=True):
+            hook = model.get_submodule(path).register_forward_hook(
+                lambda *call, to=layer: to.append(packed(call[2]))
+            )
+            hooks.enter_context(hook)
+        for batch in plain.split(size):
+            model(batch)
+    return [np.concatenate(layer) for layer in layers]
+
+
+def with_hooks_unsent(source, name, size):
+    """For timing in another process, where sending the bits back would count as its work."""
+    with_hooks(source, name, size)
+
+
+def differ_by_at_most(share):
+    def agree(first, second):
+        for a, b in zip(first, second, strict=True):
+            np.testing.assert_array_less(np.unpackbits(a[: len(b)] ^ b).mean(), share)
+
+    return agree
+
+
+class Extraction:
+    """The contenders for one model's bits."""
+
+    def __init__(self, source, name):
+        self.source, self.name, self.loaded = source, name, ModelSpec(name).load()
+        self.model, self.images, self.plain, self.names = workload(source, name)
+        # In a process of its own, the baseline inherits nothing of our use of the heap.
+        self.stock = ProcessPoolExecutor(1, get_context("spawn"))
+        self.in_stock(with_hooks_unsent, 4)
+
+    def in_stock(self, function, size):
+        return self.stock.submit(function, self.source, self.name, size).result()
+
+    def ours(self, precision):
+        subject = self.loaded.placed("cpu", precision)
+        taps = subject.choose_taps(["all"])
+
+        def run():
+            with subject.in_use():
+                batches = self.images.split(subject.batch_size)
+                readings = [subject.read(batch, taps).bits for batch in batches]
+            return [np.concatenate([bits[tap].packed for bits in readings]) for tap in taps]
+
+        return Contender("", run, len(self.images))
+
+    def hooks(self, size):
+        run, answer = (partial(self.in_stock, f, size) for f in (with_hooks_unsent, with_hooks))
+        return Contender(f"hooks, batch {size}", run, len(self.images), answer)
+
+    def hooks_with_our_heap(self, size):
+        def run():
+            with ROOM_FOR_FEATURE_MAPS:
+                return with_hooks(self.source, self.name, size)
+
+        return Contender(f"hooks, batch {size}, with our heap", run, len(self.images))
+
+
+def extraction(options):
+    resnet = Extraction(options.photos, DEFAULT_MODEL)
+
+    def with_torchlens():
+        import torchlens
+
+        with torch.no_grad():
+            batches = resnet.plain[:16].split(8)
+            found = [torchlens.extract(resnet.model, batch, resnet.names) for batch in batches]
+        return [np.concatenate([packed(each[name]) for each in found]) for name in resnet.names]
+
+    def share_of_peak(seconds):
+        with FlopCounterMode(display=False) as counter:
+            resnet.model(resnet.plain[:1])
+        rate = matmul_rate()
+        return f" ({counter.get_total_flops() / seconds / rate:.0%} of {rate / 1e9:.0f} GFLOP/s)"
+
+    # TorchLens goes last, because it leaves torch's functions wrapped.
+    yield Row(
+        "17 layers of an image, float32",
+        2,
+        resnet.ours("float32"),
+        [*map(resnet.hooks, (32, 2, 4, 8)), *map(resnet.hooks_with_our_heap, (32, 8))],
+        differ_by_at_most(1e-4),
+        share_of_peak,
+    )
+    yield Row(
+        "17 layers of an image, bfloat16",
+        4,
+        resnet.ours("bfloat16"),
+        [resnet.hooks(32)],
+        differ_by_at_most(0.03),
+    )
+    yield Row(
+        "17 layers of an image, float32",
+        None,
+        resnet.ours("float32"),
+        [Contender("TorchLens", with_torchlens, 16)],
+        differ_by_at_most(1e-4),
+    )
+    resnet.stock.shutdown()
+
+
+def transformer(options):
+    vit = Extraction(options.photos, "timm/vit_small_patch16_224.augreg_in21k_ft_in1k")
+    baselines = list(map(vit.hooks, (4, 1, 2, 8, 32)))
+    yield Row(
+        "12 layers of an image, ViT-S", 1, vit.ours("float32"), baselines, differ_by_at_most(1e-4)
+    )
+    vit.stock.shutdown()
+
+
+def pgd(options):
+    subject, images = ModelSpec(DEFAULT_MODEL).load().subject, photographs(options.photos, 32) / 255
+    plain, epsilon = images.contiguous(), 8 / 255
+    labels = subject.logits(images).argmax(dim=1)
+    wrapped = foolbox.PyTorchModel(plain_model(DEFAULT_MODEL), (0, 1), "cpu")
+    attack = foolbox.attacks.LinfPGD(rel_stepsize=0.25, steps=1, random_start=False)
+
+    def with_foolbox(size):
+        pairs = zip(plain.split(size), labels.split(size), strict=True)
+        with ROOM_FOR_FEATURE_MAPS:
+            return torch.cat([attack.run(wrapped, *pair, epsilon=epsilon) for pair in pairs])
+
+    def ours():
+        step, batches = PGD(epsilon, steps=1, random_start=False), spans(32, subject.batch_size)
+        with subject.in_use():
+            return torch.cat([step.perturb(subject, images[s], labels[s], []) for s in batches])
+
+    yield Row(
+        "PGD step of an image",
+        2,
+        Contender("", ours, 32),
+        [
+            Contender(f"Foolbox, batch {size}", lambda size=size: with_foolbox(size), 32)
+            for size in (32, 4)
+        ],
+        lambda a, b: np.testing.assert_array_less(((a - b).abs() > 1e-6).float().mean(), 0.01),
+    )
