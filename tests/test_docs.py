@@ -13,6 +13,7 @@ from support import ROOT, flags, runs
 
 import bitexp
 import bitexp.bits.detector
+import bitexp.bits.packed
 from bitexp.cli import main
 from bitexp.cli.parser import parse
 from bitexp.registry import EXPERIMENTS
@@ -65,6 +66,9 @@ def test_commands_run(line, client, quick, small_model, photos, cnn, capsys):
                 for name in ("rates", "widths")
                 if isinstance(given.get(name), list)
             }
+        elif kind == "compare":
+            small = {name: value for name, value in images.items() if name != "model"}
+            small |= {"models": images["model"], "layers": "last", "epsilons": 0.1}
         else:
             small = (
                 images
@@ -100,6 +104,7 @@ def test_the_recipe_and_the_docstring_examples_hold(tmp_path):
         == 30
     )
     assert tuple(doctest.testmod(bitexp.bits.detector)) == (0, 2)
+    assert tuple(doctest.testmod(bitexp.bits.packed)) == (0, 2)
 
 
 def test_every_setting_is_documented_and_every_link_leads_somewhere():

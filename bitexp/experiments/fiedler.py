@@ -135,7 +135,7 @@ class Fiedler(Experiment):
         if accuracy is not None and accuracy >= self.settings.separation:
             record.metrics["separating_k"] = min(point["k"], tap.size)
         elif self.settings.objective == "separating_k":
-            record.notes.append("The groups do not separate, so there is no separating_k.")
+            record.notes.insert(0, "The groups do not separate, so there is no separating_k.")
         record.notes += self.checkpoints.notes(point)
         record.params["layer_name"] = tap.name
         names = self._compared(point).names

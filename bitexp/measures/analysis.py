@@ -83,7 +83,8 @@ class Analysis:
 
     def measure(self, name: str) -> Record:
         """One measure's record, which holds only a note if the measure does not apply."""
-        return attempt(name, lambda: import_module(MEASURES[name].module).measure(self))
+        with self.subject.in_use():
+            return attempt(name, lambda: import_module(MEASURES[name].module).measure(self))
 
     def run(self) -> Record:
         """Every measure that was asked for, in one record."""

@@ -216,8 +216,9 @@ class Subject:
         """The final fully connected stack."""
         self.require_logits()
         head = find_head(self._probe)
-        reading = self.read(self._example[:2], [head.start], logits=True)
-        head.check(reading.units[head.start], reading.logits)  # type: ignore[arg-type]
+        with self.in_use():
+            reading = self.read(self._example[:2], [head.start], logits=True)
+            head.check(reading.units[head.start], reading.logits)  # type: ignore[arg-type]
         return head
 
     def require_logits(self) -> None:
