@@ -88,7 +88,7 @@ def test_commands_run(line, client, quick, small_model, photos, cnn, capsys):
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("choice", ["fiedler --repeats 1", "help --end-to-end"])
+@pytest.mark.parametrize("choice", ["chi_square --repeats 1", "help --end-to-end"])
 def test_the_benchmarks_print_rows_of_the_speed_page(choice):
     command = [sys.executable, "-m", "benchmarks", *choice.split()]
     header, _, row = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
@@ -117,4 +117,6 @@ def test_every_setting_is_documented_and_every_link_leads_somewhere():
             assert (page.parent / target).exists()
             if anchor:
                 titles = re.findall(r"^#+ (.*)", (page.parent / target).read_text().lower(), re.M)
-                assert anchor in [title.replace(" ", "-") for title in titles]
+                assert anchor in [
+                    re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles
+                ]

@@ -52,7 +52,7 @@ def test_recipes_as_people_save_them(tmp_path, text):
         ("data: x\nepsilons: nan", "epsilons"),
         ("data: x\nk: 1..9", "needs --sampler tpe"),
         ("data: x\nk: [[1]]", "flat list"),
-        ("data: x\nattacks: fsgm", "'fgsm', 'pgd'"),
+        ("data: x\nattacks: fsgm", "did you mean 'fgsm'. choices: fgsm, pgd"),
         ("k: 1", "data is required"),
         ("k: " + "[" * 5000, "not valid YAML"),
         ("#" * 200_000, "larger than"),

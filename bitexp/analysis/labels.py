@@ -71,8 +71,8 @@ def label_mismatch(labels: np.ndarray, predictions: np.ndarray) -> str | None:
     rows, columns = linear_sum_assignment(shares, maximize=True)
     renamed = shares[rows, columns].sum() / len(classes)
     as_they_are = shares[classes[:, None] == chosen].sum() / len(classes)
-    # Two standard errors above what one output for all images would score.
-    beyond_chance = 1 / len(classes) + 1 / np.sqrt(len(labels))
+    # The best of many orders does well by luck alone, so it takes four standard errors.
+    beyond_chance = 1 / len(classes) + 2 / np.sqrt(len(labels))
     if renamed < max(as_they_are + _GAIN_FROM_RENAMING, 0.5, beyond_chance):
         return None
     moved = [(row, column) for row, column in zip(rows, columns, strict=True)]

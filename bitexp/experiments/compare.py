@@ -28,7 +28,7 @@ from bitexp.models.spec import Preprocessing
 from bitexp.pipeline.steps import Quantity
 from bitexp.records import NOT_ENOUGH_DATA, Point, Record, SimilarityRow
 from bitexp.settings.images import CompareSettings
-from bitexp.settings.measures import MEASURES
+from bitexp.settings.measures import MEASURES, MeasureOptions
 from bitexp.settings.objects import name_of
 from bitexp.store import Store, digest, make_key
 
@@ -240,8 +240,13 @@ def _contender(
     settings: CompareSettings,
 ) -> _Contender:
     outputs, notes = _outputs(model, images, settings)
-    classes = [name for name in images.classes if any(s.label == name for s in sources)]
-    analysis = Analysis(model.pipeline, sources, classes, outputs, images.has_own_split, settings)
+    present = {source.label for source in sources}
+    classes = [name for name in images.classes if name in present]
+    # A job takes these to its worker, so they leave out the data and the other models.
+    options = MeasureOptions.model_construct(
+        **{name: getattr(settings, name) for name in MeasureOptions.model_fields}
+    )
+    analysis = Analysis(model.pipeline, sources, classes, outputs, images.has_own_split, options)
     # Checks run where the model was loaded, since the workers' device may not be here.
     here = replace(analysis, pipeline=replace(model.pipeline, model=lambda _: model.subject))
     here.check()

@@ -93,7 +93,8 @@ def streamed(
         if isinstance(model, str):
             named = load_named(model)
             pixels = with_each_image(stream, scaling.to_pixels).batches
-            batches = stacked(pixels, named.framing and partial(framed, framing=named.framing))
+            framing = named.framing
+            batches = stacked(pixels, partial(framed, framing=framing) if framing else None)
             subject = named.subject
         else:
             subject, batches = _readied(model, stream, scaling, as_pixels)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
+from bitexp.errors import printable
 from bitexp.settings.names import split_names
 
 
@@ -38,4 +39,4 @@ Data = Annotated[Any, BeforeValidator(_data)]
 
 def name_of(value: Any) -> str:
     """A name as it was typed, or an object's class: its contents do not belong in a run."""
-    return value if isinstance(value, str) else f"<{type(value).__name__}>"
+    return printable(value) if isinstance(value, str) else f"<{type(value).__name__}>"
