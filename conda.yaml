@@ -6,6 +6,7 @@ dependencies:
   - pip
   # `python -m bitexp` runs the project's own copy, so only its dependencies are installed.
   - pip:
+      - cloudpickle>=3.0
       - filelock>=3.13
       - huggingface-hub>=0.30
       - jinja2>=3.1

@@ -57,6 +57,20 @@ class Attack(ABC):
 
 
 @dataclass(frozen=True)
+class BudgetedAttack(Attack):
+    """An attack that moves no pixel by more than ``epsilon``."""
+
+    epsilon: float
+
+    def withstanding(
+        self, model: Model, images: Tensor, labels: Tensor, seeds: Sequence[int]
+    ) -> Tensor:
+        """The rows that keep their label."""
+        logits = model.logits(self.perturb(model, images, labels, seeds))
+        return (logits.argmax(dim=1) == labels).nonzero()[:, 0]
+
+
+@dataclass(frozen=True)
 class Attacked:
     """8-bit images. Where ``found`` is false the attack failed, and the image is the clean one."""
 
@@ -73,6 +87,11 @@ def run_attack(attack: Attack, model: Model, images: Tensor, seeds: Sequence[int
     attacked = to_levels(moved.nan_to_num())
     attacked[~found] = images[~found]
     return Attacked(attacked, found)
+
+
+def labels_to_leave(model: Model, images: Tensor, labels: Tensor | None) -> Tensor:
+    """The labels if there are any, and else the model's own predictions."""
+    return model.logits(images).argmax(dim=1) if labels is None else labels
 
 
 def image_seeds(pixels: Tensor, seed: int, purpose: str) -> list[int]:
@@ -103,7 +122,23 @@ def minus_output(logits: Tensor, labels: Tensor) -> Tensor:
     return -logits.gather(1, labels[:, None])[:, 0]
 
 
+def margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """By how much the label leads the best other class; zero once it does not."""
+    own = logits.gather(1, labels[:, None])[:, 0]
+    return (own - logits.scatter(1, labels[:, None], -torch.inf).amax(dim=1)).clamp(min=0)
+
+
 LOSSES: dict[str, Loss] = {"cross_entropy": log_odds_against, "output": minus_output}
+
+
+def by_image(values: Tensor, images: Tensor) -> Tensor:
+    """A value for each image, shaped to broadcast over its pixels."""
+    return values.view(-1, *[1] * (images.ndim - 1))
+
+
+def l2_norms(images: Tensor) -> Tensor:
+    """Each image's Euclidean length."""
+    return images.flatten(1).norm(dim=1)
 
 
 def uniform_noise(like: Tensor, seeds: Sequence[int]) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bitexp.attacks.base import Attack, Model
+from bitexp.attacks.base import Attack, Model, by_image, labels_to_leave, margin
 from bitexp.data.scaling import to_levels
 
 # Black and white start this far inside the box: near enough to round back to themselves, far
@@ -19,12 +19,6 @@ _STILL_MOVING = 1.3
 _CONSTANT_GROWTH, _SHARED_GROWTH = 10.0, 3.0
 # In tanh space. Longer steps throw pixels from black to white before the model can answer.
 _LONGEST_STEP = 0.3
-
-
-def _margin(logits: Tensor, labels: Tensor) -> Tensor:
-    """By how much the label leads the best other class; zero once it does not."""
-    own = logits.gather(1, labels[:, None])[:, 0]
-    return (own - logits.scatter(1, labels[:, None], -torch.inf).amax(dim=1)).clamp(min=0)
 
 
 @dataclass(frozen=True)
@@ -49,9 +43,7 @@ class CarliniWagner(Attack):
         self, model: Model, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
     ) -> Tensor:
         """The nearest candidate of any round that fooled the model, or NaN where none did."""
-        if labels is None:
-            labels = model.logits(images).argmax(dim=1)
-        each = (-1,) + (1,) * (images.ndim - 1)
+        labels = labels_to_leave(model, images, labels)
         start = torch.atanh(images.clamp(_INSET, 1 - _INSET) * 2 - 1)
         best, least = torch.full_like(images, torch.nan), images.new_full((len(images),), torch.inf)
         constant, low, high = torch.ones_like(least), torch.zeros_like(least), least.clone()
@@ -62,10 +54,10 @@ class CarliniWagner(Attack):
             optimiser = torch.optim.Adam([position], lr=self.learning_rate)
             for step in range(self.steps):
                 # Adam has one step size for the batch, so each image's whole path is stretched.
-                squashed = torch.lerp(start, position, stride.view(each)).tanh()
+                squashed = torch.lerp(start, position, by_image(stride, images)).tanh()
                 smooth = (squashed + 1) / 2
                 candidate = to_levels(smooth).to(smooth) / 255 if self.rounded else smooth
-                slope, logits = model.gradient(candidate, labels, _margin)
+                slope, logits = model.gradient(candidate, labels, margin)
                 distance = (candidate - images).square().flatten(1).sum(dim=1)
                 if step == self.steps // 2:
                     halfway = distance
@@ -73,7 +65,7 @@ class CarliniWagner(Attack):
                 better = fooled & (distance < least)
                 best[better], least[better] = candidate[better], distance[better]
                 succeeded |= fooled
-                by_pixel = 2 * (smooth - images) + constant.view(each) * slope
+                by_pixel = 2 * (smooth - images) + by_image(constant, images) * slope
                 position.grad = torch.mul(
                     by_pixel, (1 - squashed.square()) / 2, out=torch.empty_like(position)
                 )

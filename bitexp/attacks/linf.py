@@ -6,7 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bitexp.attacks.base import Attack, Model, log_odds_against, uniform_noise
+from bitexp.attacks.base import (
+    BudgetedAttack,
+    Model,
+    labels_to_leave,
+    log_odds_against,
+    uniform_noise,
+)
 
 
 def sign_step(
@@ -17,10 +23,8 @@ def sign_step(
 
 
 @dataclass(frozen=True)
-class FGSM(Attack):
+class FGSM(BudgetedAttack):
     """One step of epsilon along the sign of the gradient (Goodfellow et al. 2015)."""
-
-    epsilon: float
 
     def perturb(
         self, model: Model, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
@@ -41,10 +45,9 @@ class FGSM(Attack):
 
 
 @dataclass(frozen=True)
-class PGD(Attack):
+class PGD(BudgetedAttack):
     """Projected steps of epsilon / 4 from a random start (Madry et al. 2018)."""
 
-    epsilon: float
     steps: int = 10
     random_start: bool = True
 
@@ -54,8 +57,7 @@ class PGD(Attack):
         """The images after the last step."""
         if not self.epsilon:
             return images
-        if labels is None:
-            labels = model.logits(images).argmax(dim=1)
+        labels = labels_to_leave(model, images, labels)
         moved = self._start(images, seeds)
         for _ in range(self.steps):
             moved = self._step(images, moved, model.gradient(moved, labels, log_odds_against)[0])

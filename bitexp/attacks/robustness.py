@@ -1,15 +1,16 @@
-"""Which images of a batch stay rightly classified under attack, with nothing rounded."""
+"""Which images of a batch stay rightly classified under attack, and how far it has to go."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bitexp.attacks.base import LOSSES, Model, image_seeds
-from bitexp.attacks.linf import PGD, sign_step
-from bitexp.data.scaling import unit_range
+from bitexp.attacks.base import LOSSES, Attack, BudgetedAttack, Model, image_seeds, l2_norms
+from bitexp.attacks.linf import FGSM, PGD, sign_step
+from bitexp.data.scaling import to_levels, unit_range
 from bitexp.errors import InputError, unknown
 
 
@@ -33,6 +34,17 @@ class Outcomes(NamedTuple):
     def accuracies(self) -> np.ndarray:
         """The accuracy at each epsilon."""
         return self.survived.mean(axis=0)
+
+
+class Distances(NamedTuple):
+    """A row for each image.
+
+    ``l2`` is how far an attack went to fool the model: infinite if it failed, and NaN if the image
+    was wrongly classified to begin with.
+    """
+
+    prediction: np.ndarray
+    l2: np.ndarray
 
 
 def fgsm_outcomes(
@@ -63,10 +75,25 @@ def fgsm_outcomes(
 def pgd_outcomes(
     model: Model, pixels: Tensor, labels: np.ndarray, epsilons: Sequence[float], *, seed: int
 ) -> Outcomes:
-    """Ten steps of PGD at every epsilon.
+    """Ten steps of PGD at every epsilon."""
+    return attack_outcomes(PGD(0), model, pixels, labels, epsilons, seed=seed)
 
-    An image that any step fools counts as fooled, at that epsilon and at every larger one.
+
+def attack_outcomes(
+    attack: BudgetedAttack,
+    model: Model,
+    pixels: Tensor,
+    labels: np.ndarray,
+    epsilons: Sequence[float],
+    *,
+    seed: int,
+) -> Outcomes:
+    """The attack at every epsilon in place of its own, with nothing rounded.
+
+    A fooled image counts as fooled at every larger epsilon, except under FGSM's single step.
     """
+    if isinstance(attack, FGSM):
+        return fgsm_outcomes(model, pixels, labels, epsilons)
     images = unit_range(pixels.to(model.device))
     truth = torch.tensor(labels, device=model.device)
     prediction = model.logits(images).argmax(dim=1).cpu().numpy()
@@ -75,13 +102,31 @@ def pgd_outcomes(
     survived = np.zeros((len(images), len(epsilons)), bool)
     for index in np.argsort(epsilons):
         if epsilons[index] and len(standing):
-            attack = PGD(epsilons[index])
-            kept = attack.withstanding(
+            kept = replace(attack, epsilon=epsilons[index]).withstanding(
                 model, images[standing], truth[standing], seeds[standing].tolist()
             )
             standing = standing[kept.cpu().numpy()]
         survived[standing, index] = True
     return Outcomes(prediction, survived, np.zeros(len(images), bool))
+
+
+def attack_distances(
+    attack: Attack, model: Model, pixels: Tensor, labels: np.ndarray, *, seed: int
+) -> Distances:
+    """An attack with no budget, on the rightly classified images.
+
+    It starts from the nearest 8-bit image, so that rounding adds nothing to the distance.
+    """
+    prediction = model.logits(unit_range(pixels)).argmax(dim=1).cpu().numpy()
+    right, distances = prediction == labels, np.full(len(pixels), np.nan)
+    if right.any():
+        images = unit_range(to_levels(pixels[right]).to(model.device))
+        truth = torch.tensor(labels[right], device=model.device)
+        moved = attack.perturb(model, images, truth, image_seeds(images, seed, "attack"))
+        lengths = l2_norms(moved - images)
+        fooled = lengths.isfinite() & (model.logits(moved.nan_to_num()).argmax(dim=1) != truth)
+        distances[right] = lengths.where(fooled, torch.inf).cpu().numpy()
+    return Distances(prediction, distances)
 
 
 def checked_epsilons(epsilons: Any) -> list[float]:

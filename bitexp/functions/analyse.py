@@ -1,6 +1,7 @@
 """Both papers' questions, asked of any PyTorch classifier."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypedDict, Unpack
@@ -30,6 +31,12 @@ class AnalysisKeywords(TypedDict, total=False):
 
     measures: str | list[str]
     class_names: Any
+    attacks: str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
+    pgd_steps: int
+    apgd_steps: int
+    cw_rounds: int
+    cw_steps: int
+    ddn_steps: int
     epsilons: Any
     groups: Any
     class_pairs: int | None

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from bitexp.analysis.views import Twins, View
-from bitexp.attacks.base import Attack, image_seeds, matched_noise, run_attack
-from bitexp.attacks.robustness import Outcomes, fgsm_outcomes, pgd_outcomes
+from bitexp.attacks.base import Attack, BudgetedAttack, image_seeds, matched_noise, run_attack
+from bitexp.attacks.robustness import Distances, Outcomes, attack_distances, attack_outcomes
 from bitexp.bits.packed import Bits
 from bitexp.data.framing import Framing
 from bitexp.data.labelled import AnyPicture, load_pixels
@@ -218,14 +218,33 @@ class Pipeline:
 
     def outcomes(
         self,
-        attack: str,
+        attack: BudgetedAttack,
         pictures: Sequence[AnyPicture],
         labels: np.ndarray,
         epsilons: Sequence[float],
     ) -> Outcomes:
-        """Which images withstand ``fgsm`` or ``pgd`` at each epsilon."""
-        column = self.store.column("robustness", attack=attack, epsilons=epsilons, seed=self.seed)
-        run: Any = {"fgsm": fgsm_outcomes, "pgd": partial(pgd_outcomes, seed=self.seed)}[attack]
+        """Which images withstand the attack, with each of the epsilons in place of its own."""
+        column = self.store.column(
+            "robustness", attack=attack.parts(), epsilons=epsilons, seed=self.seed
+        )
+        run = partial(attack_outcomes, attack, epsilons=epsilons, seed=self.seed)
+        return Outcomes(**self._judged(column, run, pictures, labels))
+
+    def distances(
+        self, attack: Attack, pictures: Sequence[AnyPicture], labels: np.ndarray
+    ) -> Distances:
+        """How far an attack with no budget moves each image to fool the model."""
+        column = self.store.column("robustness", attack=attack.parts(), seed=self.seed)
+        run = partial(attack_distances, attack, seed=self.seed)
+        return Distances(**self._judged(column, run, pictures, labels))
+
+    def _judged(
+        self,
+        column: Column,
+        run: Callable[[Subject, Tensor, np.ndarray], Outcomes | Distances],
+        pictures: Sequence[AnyPicture],
+        labels: np.ndarray,
+    ) -> dict[str, np.ndarray]:
         # Copies of an image may have different labels.
         rows = [
             f"{picture.digest} {label}" for picture, label in zip(pictures, labels, strict=True)
@@ -235,8 +254,8 @@ class Pipeline:
 
         def step(group: list[AnyPicture], pixels: Tensor) -> None:
             own = [next(waiting) for _ in group]
-            outcomes = run(self.subject, pixels, labels[own], epsilons)
+            outcomes = run(self.subject, pixels, labels[own])
             column.put([rows[index] for index in own], outcomes._asdict())
 
         self._each_batch([pictures[index] for index in missing], step)
-        return Outcomes(**column.get(rows))
+        return column.get(rows)

@@ -15,7 +15,8 @@ from bitexp.reports.document import Report, Section
 from bitexp.reports.drawing import curve, legend, matrix, panels
 from bitexp.reports.dropout_figures import association
 from bitexp.reports.origins import bit_maps, misassigned_sections
-from bitexp.settings.measures import MEASURES
+from bitexp.settings.attacks import ATTACKS
+from bitexp.settings.measures import MEASURES, robustness_metric
 
 _LAYER_CURVES = {
     "test": "fiedler_accuracy",
@@ -34,18 +35,55 @@ def _figure(draw: Callable[[Axes, Record], None], record: Record) -> Callable[[]
     return figure
 
 
+def attack_label(attack: str) -> str:
+    """A built-in attack's initials, or a function's name as it is."""
+    return attack.upper() if attack in ATTACKS else attack
+
+
+def attacks_with_curves(record: Record) -> list[str]:
+    """The attacks that have an accuracy at each epsilon."""
+    names = [name.removesuffix("_curve") for name in record.arrays if name.endswith("_curve")]
+    return _in_order([name for name in names if robustness_metric(name) in record.metrics])
+
+
+def attacks_with_distances(record: Record) -> list[str]:
+    """The attacks that have no budget."""
+    names = [name.removesuffix("_l2") for name in record.arrays if name.endswith("_l2")]
+    return _in_order([name for name in names if f"{name}_success" in record.metrics])
+
+
+def _in_order(attacks: list[str]) -> list[str]:
+    return [name for name in ATTACKS if name in attacks] + sorted(set(attacks) - set(ATTACKS))
+
+
 def _robustness_curves(axes: Axes, record: Record) -> None:
     levels = record.arrays["epsilons"] * 255
-    for index, attack in enumerate(("fgsm", "pgd")):
-        curve(axes, levels, record.arrays[f"{attack}_curve"], index, attack.upper())
+    for index, attack in enumerate(attacks_with_curves(record)):
+        curve(axes, levels, record.arrays[f"{attack}_curve"], index, attack_label(attack))
     axes.set(xlabel="epsilon (grey levels)", ylabel="accuracy")
     legend(axes)
 
 
-def robustness_section(record: Record) -> Section:
-    """Accuracy against epsilon."""
-    text = "PGD far below FGSM points to masked gradients."
-    return Section("robustness", "Accuracy under attack", text, _figure(_robustness_curves, record))
+def robustness_section(record: Record) -> Section | None:
+    """Accuracy against epsilon, and the distances of the attacks that have no budget."""
+    curves, unbounded = attacks_with_curves(record), attacks_with_distances(record)
+    if not curves and not unbounded:
+        return None
+    sentences = []
+    if {"fgsm", "pgd"} <= set(curves):
+        sentences.append("PGD far below FGSM points to masked gradients.")
+    if unbounded:
+        sentences.append("Distances are over the rightly classified images, with pixels in [0, 1].")
+    table = [
+        {
+            "attack": attack_label(attack),
+            "median L2": record.metrics.get(f"{attack}_median_l2"),
+            "success": record.metrics[f"{attack}_success"],
+        }
+        for attack in unbounded
+    ]
+    draw = _figure(_robustness_curves, record) if curves else None
+    return Section("robustness", "Accuracy under attack", " ".join(sentences), draw, table=table)
 
 
 def layer_curves(axes: Axes, record: Record) -> None:
@@ -97,11 +135,12 @@ def hessian_section(record: Record) -> Section:
 
 def analysis_report(record: Record) -> Report:
     """A section for each measure that applied, then where its partition leads back to."""
-    sections = [
+    candidates = [
         resolve_name(kind.section)(record)
         for kind in MEASURES.values()
-        if kind.section and kind.metrics[0] in record.metrics
+        if kind.section and (not kind.metrics or kind.metrics[0] in record.metrics)
     ]
+    sections = [section for section in candidates if section]
     sections += misassigned_sections(record)
     if label := record.tags.get("bitexp.selected_bits"):
         text = "selected_bits.csv gives each one's channel, row and column."

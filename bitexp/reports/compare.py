@@ -8,10 +8,16 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from bitexp.records import Record, SimilarityRow, Table
-from bitexp.reports.analysis import layer_curves
+from bitexp.reports.analysis import (
+    attack_label,
+    attacks_with_curves,
+    attacks_with_distances,
+    layer_curves,
+)
 from bitexp.reports.document import Report, Section
 from bitexp.reports.drawing import curve, matrix, panels, plain_panel, wrapped
 from bitexp.reports.origins import bit_maps, misassigned_sections
+from bitexp.settings.measures import robustness_metric
 
 _HEADINGS = {
     "accuracy": "accuracy",
@@ -65,7 +71,7 @@ def report(sweep: Record) -> Report:
         draw = partial(_heat_maps, similarities)
         result.sections.append(Section("cka", "Layer-by-layer similarity", text, draw))
         result.files["cka"] = similarities
-    if attacked := [trial for trial in trials if "robustness" in trial.metrics]:
+    if attacked := [trial for trial in trials if attacks_with_curves(trial)]:
         draw = partial(_robustness, attacked)
         result.sections.append(Section("robustness", "Accuracy under attack", "", draw))
     for number, trial in enumerate(trials, 1):
@@ -81,18 +87,31 @@ def report(sweep: Record) -> Report:
 
 
 def _side_by_side(trials: list[Record]) -> Table:
-    measured = [name for name in _HEADINGS if any(name in trial.metrics for trial in trials)]
+    # The attacks stand after accuracy, and the other headings keep their order.
+    headings = {"accuracy": _HEADINGS["accuracy"]} | _attack_headings(trials) | _HEADINGS
+    measured = [name for name in headings if any(name in trial.metrics for trial in trials)]
     return [
-        {"model": trial.name} | {_HEADINGS[name]: trial.metrics.get(name) for name in measured}
+        {"model": trial.name} | {headings[name]: trial.metrics.get(name) for name in measured}
         for trial in trials
     ]
 
 
-def _two_panels(
-    trials: list[Record], titles: tuple[str, str], points: Any, **labels: str
+def _attack_headings(trials: list[Record]) -> dict[str, str]:
+    headings = {}
+    for trial in trials:
+        for attack in attacks_with_curves(trial):
+            headings[robustness_metric(attack)] = f"{attack_label(attack)} robustness"
+        for attack in attacks_with_distances(trial):
+            headings[f"{attack}_median_l2"] = f"{attack_label(attack)} median L2"
+            headings[f"{attack}_success"] = f"{attack_label(attack)} success"
+    return headings
+
+
+def _curve_panels(
+    trials: list[Record], titles: tuple[str, ...], points: Any, **labels: str
 ) -> Figure:
     """A curve for each model in each panel. ``points`` takes a trial and the panel's number."""
-    figure, axes = panels(2, size=(4.8, 3.2 + 0.1 * len(trials)), sharey=True)
+    figure, axes = panels(len(titles), size=(4.8, 3.2 + 0.1 * len(trials)), sharey=True)
     for panel, (each, title) in enumerate(zip(axes, titles, strict=True)):
         for index, trial in enumerate(trials):
             x, y = points(trial, panel)
@@ -109,16 +128,19 @@ def _separation(trials: list[Record]) -> Figure:
         name = ("fiedler_accuracy", "probe_accuracy")[panel]
         return np.linspace(1, 0, len(rows))[::-1], [row.get(name, np.nan) for row in rows]
 
-    return _two_panels(
+    return _curve_panels(
         trials, ("Fiedler partition", "Supervised probe"), points, x="relative depth"
     )
 
 
 def _robustness(trials: list[Record]) -> Figure:
-    def points(trial: Record, panel: int) -> tuple[np.ndarray, np.ndarray]:
-        return trial.arrays["epsilons"] * 255, trial.arrays[("fgsm_curve", "pgd_curve")[panel]]
+    attacks = attacks_with_curves(trials[0])
 
-    return _two_panels(trials, ("FGSM", "PGD"), points, x="epsilon (grey levels)")
+    def points(trial: Record, panel: int) -> tuple[np.ndarray, np.ndarray]:
+        return trial.arrays["epsilons"] * 255, trial.arrays[f"{attacks[panel]}_curve"]
+
+    titles = tuple(map(attack_label, attacks))
+    return _curve_panels(trials, titles, points, x="epsilon (grey levels)")
 
 
 def _heat_maps(rows: list[SimilarityRow]) -> Figure:

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from bitexp.settings.attacks import ATTACK_NAMES, SUPPLIED, AttackNames, AttackSettings
+from bitexp.settings.attacks import SUPPLIED, Attacks, AttackSettings
 from bitexp.settings.base import SweepSettings
 from bitexp.settings.comparisons import Groups
 from bitexp.settings.measures import MEASURES, Laplacian, MeasureNames, MeasureOptions
@@ -72,10 +72,10 @@ class FiedlerSettings(ImageSettings, ModelSettings):
 class DetectSettings(ImageSettings, ModelSettings, AttackSettings):
     """Attack images, and detect the attacks from bits with a linear SVM."""
 
-    attacks: AttackNames = ("fgsm", "pgd")
-    """fgsm, pgd, cw, supplied, all. all pools the others listed; alone, it runs every attack."""
+    attacks: Attacks = ("fgsm", "pgd")
+    """fgsm, pgd, apgd, cw, ddn, supplied, all. all pools the others; alone, fgsm, pgd and cw."""
     epsilons: Swept[Share] = (2 / 255, 8 / 255)
-    """Budgets of FGSM and PGD, used in whole grey levels."""
+    """Budgets of the attacks that take one, used in whole grey levels."""
     layers: Names[Text] = ("last",)
     """Positions (1-17), names (layer4.2), last or all; 1..17 for a search."""
     k: Swept[Count] = (1000, 2048)
@@ -97,8 +97,6 @@ class DetectSettings(ImageSettings, ModelSettings, AttackSettings):
 
     @model_validator(mode="after")
     def _attacks_can_run(self) -> Self:
-        if not self.attacks:
-            raise ValueError(f"attacks: name at least one of {', '.join(ATTACK_NAMES)}")
         if SUPPLIED in self.attacks and not self.adversarial:
             raise ValueError("the attack 'supplied' needs --adversarial DIR")
         return self

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from bitexp.errors import unknown
-from bitexp.settings.base import Seed, Settings
+from bitexp.settings.attacks import ATTACKS, POOLED, SUPPLIED, AttackSettings
+from bitexp.settings.base import Seed
 from bitexp.settings.comparisons import Groups
 from bitexp.settings.preprocessing import Normalisation
 from bitexp.settings.values import Count, Epsilons, Names, Number, Numbers, Text, Whole
@@ -19,8 +20,9 @@ class MeasureKind:
     """A measure. Its code is named, not imported, so that listing measures loads nothing heavy.
 
     ``module`` has ``measure(analysis)``, and ``check(analysis)`` if some options can be wrong.
-    ``options`` are those that decide its result. ``metrics`` are its main ones, the first of which
-    stands for it. ``section`` makes its part of a report.
+    ``options`` are those that decide its result. ``metrics`` are its main ones, apart from those
+    named after an attack. ``section`` makes its part of a report if the first of them is there, or
+    decides for itself if there are none.
     """
 
     module: str
@@ -33,8 +35,8 @@ MEASURES = {
     "accuracy": MeasureKind("bitexp.measures.accuracy", (), ("accuracy",)),
     "robustness": MeasureKind(
         "bitexp.measures.robustness",
-        ("epsilons",),
-        ("robustness", "pgd_robustness", "zero_gradient"),
+        ("epsilons", "attack_parts"),
+        (),
         "bitexp.reports.analysis:robustness_section",
     ),
     "fiedler": MeasureKind(
@@ -70,7 +72,12 @@ def _known(name: str) -> str:
 MeasureNames = Names[Annotated[str, AfterValidator(_known)]]
 
 
-class MeasureOptions(Settings):
+def robustness_metric(attack: str) -> str:
+    """The name of the mean accuracy under an attack. FGSM's is the dropout paper's robustness."""
+    return "robustness" if attack == "fgsm" else f"{attack}_robustness"
+
+
+class MeasureOptions(AttackSettings):
     """What to measure on a model, and how."""
 
     measures: MeasureNames = tuple(MEASURES)
@@ -78,7 +85,7 @@ class MeasureOptions(Settings):
     class_names: Names[Any] | None = None
     """The labels in the order of the model's outputs, if they cannot be matched otherwise."""
     epsilons: Epsilons = tuple(level / 255 for level in (0, 1, 2, 4, 8))
-    """Budgets of the FGSM and PGD curves. Detection uses the largest."""
+    """Budgets of the robustness curves. Detection uses FGSM at the largest."""
     groups: Groups = None
     """Classes to partition: + joins classes, commas separate groups, ; separates comparisons."""
     class_pairs: Count | None = 10
@@ -95,6 +102,32 @@ class MeasureOptions(Settings):
     """How many of its most class-informative units to use."""
     seed: Seed = 0
     """Decides the split and every other draw."""
+
+    @model_validator(mode="after")
+    def _attacks_can_be_measured(self) -> Self:
+        for name in self.attack_names:
+            if name in (SUPPLIED, POOLED):
+                raise ValueError(f"attacks: {name} is for detect; name any of {', '.join(ATTACKS)}")
+        if "detection" in self.measures and "attack_success" in self.metrics_of("robustness"):
+            raise ValueError("attacks: detection logs attack_success too; rename the function")
+        return self
+
+    @property
+    def attack_parts(self) -> dict[str, Any]:
+        """What decides each attack besides its epsilon, for a key."""
+        return {name: self.attack(name, 0).parts() for name in self.attack_names}
+
+    def metrics_of(self, measure: str) -> list[str]:
+        """A measure's main metrics with these options."""
+        if measure != "robustness":
+            return list(MEASURES[measure].metrics)
+        metrics = ["zero_gradient"] if "fgsm" in self.attack_names else []
+        for name in self.attack_names:
+            if self.kind_of(name).has_epsilon:
+                metrics.append(robustness_metric(name))
+            else:
+                metrics += [f"{name}_median_l2", f"{name}_success"]
+        return metrics
 
 
 class AnalysisOptions(MeasureOptions, Normalisation):
