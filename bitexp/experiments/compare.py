@@ -101,8 +101,10 @@ class Compare(Experiment):
             store=store,
             title=" vs ".join(contenders)[:120],
             axes={"model": Axis("models", tuple(contenders))},
-            digests=digests_of(models) | {"data": digest_sources(sources)},
-            metrics=[metric for name in settings.measures for metric in MEASURES[name].metrics],
+            digests=digests_of(models)
+            | {"data": digest_sources(sources)}
+            | settings.attack_digests,
+            metrics=[metric for name in settings.measures for metric in settings.metrics_of(name)],
             notes=[*dict.fromkeys(model.describe() for model in models), *images.notes],
             validating=False,
             settings=settings,

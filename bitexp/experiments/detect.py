@@ -27,7 +27,7 @@ from bitexp.models.layers import Site
 from bitexp.pipeline.steps import VERDICT, Quantity
 from bitexp.pipeline.variants import Variant
 from bitexp.records import Point, Record
-from bitexp.settings.attacks import ATTACK_NAMES, ATTACKS, POOLED, SUPPLIED
+from bitexp.settings.attacks import ATTACK_NAMES, PAPER_ATTACKS, POOLED, SUPPLIED
 from bitexp.settings.images import DetectSettings
 from bitexp.settings.values import Span, brief
 from bitexp.store import Store, digest, make_key
@@ -52,7 +52,7 @@ class Detect(Experiment):
         """Checks the attacks, loads the models, and reads the images and any supplied twins."""
         for epsilon in settings.epsilons:
             grey_levels(epsilon)
-        named = [name for name in settings.attacks if name != POOLED] or list(ATTACKS)
+        named = [name for name in settings.attack_names if name != POOLED] or list(PAPER_ATTACKS)
         single = tuple(dict.fromkeys(named + [SUPPLIED] * bool(settings.adversarial)))
         attacks = single + (POOLED,) * (POOLED in settings.attacks)
         images, validating = open_images(settings, store), settings.sampler != "grid"
@@ -73,7 +73,7 @@ class Detect(Experiment):
         splits = Splits(*(_relabelled(read.of(side), top_labels) for side in (False, True)))
         _check_counts(splits.of(validating), "validation" if validating else "test")
         split_digests = {side: digest_sources(splits.of(side)) for side in (False, True)}
-        digests = digests_of(models) | {"data": split_digests[False]}
+        digests = digests_of(models) | {"data": split_digests[False]} | settings.attack_digests
         notes, supplied = [models[0].describe(), *images.notes], {}
         if settings.adversarial:
             originals = [source.picture for source in splits.tested]
@@ -84,7 +84,9 @@ class Detect(Experiment):
             store=store,
             title=f"{','.join(attacks)} eps={brief(settings.epsilons)} k={brief(settings.k)}",
             axes={
-                "attack": Axis("attacks", attacks, choices=ATTACK_NAMES),
+                "attack": Axis(
+                    "attacks", attacks, choices=(*ATTACK_NAMES, *settings.attack_functions)
+                ),
                 "epsilon": Axis("epsilons", settings.epsilons),
                 **checkpoints.axes,
             },
@@ -113,7 +115,8 @@ class Detect(Experiment):
 
     def canonical(self, point: Point) -> Point:
         """An epsilon counts only for attacks that take one, and a search's in whole grey levels."""
-        if not any(name in ATTACKS and ATTACKS[name].has_epsilon for name in self._members(point)):
+        kinds = [self.settings.kind_of(name) for name in self._members(point) if name != SUPPLIED]
+        if not any(kind.has_epsilon for kind in kinds):
             return {name: value for name, value in point.items() if name != "epsilon"}
         if isinstance(self.settings.epsilons, Span):
             low, high = map(grey_levels, self.settings.epsilons)
@@ -179,7 +182,7 @@ class Detect(Experiment):
             )
             stages.append(fill("clean", pictures=pictures))
             for name, each in attacks.items():
-                size = ATTACKS[name].images_per_job if name in ATTACKS else 64
+                size = 64 if name == SUPPLIED else self.settings.kind_of(name).images_per_job
                 distinct = list(dict.fromkeys(each))
                 stages.append(fill(name, pictures=pictures, variants=distinct, images_per_job=size))
         return [*stages, Stage("fitting", "trials", list(fits.values()))]
