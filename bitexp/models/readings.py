@@ -1,7 +1,7 @@
 """Taking bits and units from a forward pass as it runs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,17 +27,25 @@ class Reading:
 class Reader(Watch):
     """Fills ``reading`` from the first ``images`` of a batch of ``batch_size``.
 
-    With ``stop``, it ends the pass once it has everything.
+    With ``stop``, it ends the pass once it has everything. The gate inputs of the taps in
+    ``shown`` go to their callbacks, and are not kept.
     """
 
     def __init__(
-        self, wanted: Sequence[Tap | Site], images: int, batch_size: int, *, stop: bool
+        self,
+        wanted: Sequence[Tap | Site],
+        images: int,
+        batch_size: int,
+        *,
+        stop: bool,
+        shown: Mapping[Tap, Callable[[Tap, Tensor], None]],
     ) -> None:
         super().__init__()
         self.reading = Reading()
         self._images, self._batch_size, self._stop = images, batch_size, stop
         self._waiting: dict[Address, list[Tap | Site]] = defaultdict(list)
-        for each in wanted:
+        self._kept, self._shown = set(wanted), shown
+        for each in dict.fromkeys([*wanted, *shown]):
             self._waiting[each.address].append(each)
 
     def call(self, address: Address, function: Callable, args: tuple, kwargs: dict) -> Any:
@@ -48,7 +56,7 @@ class Reader(Watch):
         outputs = [each for each in wanted if isinstance(each, Site) and not each.is_input]
         for each in wanted:
             if isinstance(each, Tap):
-                self._take_bits(each, _gate_input(address, args, kwargs))
+                self._take_gate(each, _gate_input(address, args, kwargs))
             elif each.is_input:
                 self._take_units(each, args[0])
         is_done = self._stop and not self._waiting
@@ -70,14 +78,17 @@ class Reader(Watch):
     def _rows(self, wanted: Tap | Site, values: Tensor) -> Tensor:
         return wanted.batch_axis.images_first(values, self._batch_size)[: self._images]
 
-    def _take_bits(self, tap: Tap, values: Tensor) -> None:
+    def _take_gate(self, tap: Tap, values: Tensor) -> None:
         rows = self._rows(tap, values)
         if rows.numel() != self._images * tap.size:
             raise InputError(f"the layer {tap.name} did not fire with {tap.size} values an image")
         # NaN spreads forwards, so the last layer that is read shows it for all.
         if not self._waiting and rows.amax().isnan():
             raise InputError(f"the model's values at {tap.name} hold NaN")
-        self.reading.bits[tap] = replace(Bits.from_activations(rows), layout=tap.layout)
+        if tap in self._shown:
+            self._shown[tap](tap, rows.reshape(self._images, *tap.layout.shape))
+        if tap in self._kept:
+            self.reading.bits[tap] = replace(Bits.from_activations(rows), layout=tap.layout)
 
     def _take_units(self, site: Site, values: Tensor) -> None:
         rows = self._rows(site, values).detach()

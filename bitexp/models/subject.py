@@ -3,8 +3,9 @@
 import copy
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -299,13 +300,47 @@ class Subject:
         self, pixels: Tensor, wanted: Sequence[Tap | Site], *, logits: bool = False
     ) -> Reading:
         """The bits of taps and the units of sites, from one pass that stops once it has them."""
-        # Folding changes or removes what convolutions and batch norms give.
+        with torch.no_grad():
+            return self._pass(self._network_for(wanted), pixels, wanted, {}, logits=logits)
+
+    def watch(
+        self,
+        pixels: Tensor,
+        taps: Sequence[Tap],
+        see: Callable[[Tap, Tensor], None],
+        *,
+        also: Sequence[Tap | Site] = (),
+    ) -> Reading:
+        """Shows ``see`` each tap's gate input as a pass runs, and reads the logits and ``also``.
+
+        The values have the shape ``[image, *tap.layout.shape]``. The model may overwrite them once
+        ``see`` returns. They and the logits have gradients if the pixels require one.
+        """
+        # What ``see`` is shown must not depend on what else is read.
+        is_apart = self._network_for(also) is not self._fast
+        with torch.set_grad_enabled(pixels.requires_grad):
+            shown = dict.fromkeys(taps, see)
+            reading = self._pass(self._fast, pixels, () if is_apart else also, shown, logits=True)
+        return replace(self.read(pixels, also), logits=reading.logits) if is_apart else reading
+
+    def _network_for(self, wanted: Sequence[Tap | Site]) -> nn.Module:
+        """Folding changes or removes what convolutions and batch norms give."""
         outputs = [each for each in wanted if isinstance(each, Site) and not each.is_input]
         is_folded_away = any(site.address[0] in ("conv2d", "batch_norm") for site in outputs)
-        network = self._network if is_folded_away else self._fast
-        with self._running(), torch.no_grad():
+        return self._network if is_folded_away else self._fast
+
+    def _pass(
+        self,
+        network: nn.Module,
+        pixels: Tensor,
+        wanted: Sequence[Tap | Site],
+        shown: Mapping[Tap, Callable[[Tap, Tensor], None]],
+        *,
+        logits: bool,
+    ) -> Reading:
+        with self._running():
             inputs, result = self._padded(self._inputs(pixels)), None
-            reader = Reader(wanted, len(pixels), len(inputs), stop=not logits)
+            reader = Reader(wanted, len(pixels), len(inputs), stop=not logits, shown=shown)
             with suppress(StopForward), reader:
                 result = network(inputs)
             reading = reader.finish()
