@@ -58,7 +58,7 @@ def test_right_or_random_predictions_are_no_mismatch(seed, classes, count):
 
 def test_separating_k_is_absent_where_nothing_separates(client, small_model, photos):
     settings = small_model | {"data": photos, "config": "smallest-k", "trials": 8}
-    with pytest.raises(bitexp.SweepError, match="no winner.*do not separate"):
+    with pytest.raises(bitexp.SweepError, match=r"no winner.*do not separate"):
         bitexp.fiedler_sweep(**settings, groups="tench+52,1+53;", layers=1, k="1..2", separation=1)
     table = bitexp.fiedler_sweep(
         **small_model, data=photos, k="1,30", layers="last", separation=0.6
