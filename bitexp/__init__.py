@@ -7,6 +7,7 @@ from bitexp.version import VERSION as __version__  # noqa: F401
 
 if TYPE_CHECKING:
     from bitexp.api import SweepResult as SweepResult
+    from bitexp.api import calibrate_detector as calibrate_detector
     from bitexp.api import compare_sweep as compare_sweep
     from bitexp.api import detect_sweep as detect_sweep
     from bitexp.api import dropout_sweep as dropout_sweep
@@ -50,6 +51,7 @@ _HOMES = {
     "SweepError": "errors",
     "SweepResult": "api",
     "analyse_model": "functions.analyse",
+    "calibrate_detector": "api",
     "compare_sweep": "api",
     "detect_sweep": "api",
     "dropout_sweep": "api",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import optuna
 import pandas as pd
 
+from bitexp.detector_runs import log_recalibrated, logged_detector
 from bitexp.errors import InputError
 from bitexp.registry import EXPERIMENTS
 from bitexp.reports.publish import build_report, write_report
@@ -75,21 +76,31 @@ def redraw_report(run_id: str, folder: str | Path | None = None) -> None:
 def load_detector(
     run_id: str, *, weights: str | Path | None = None, device: str = "auto", model: Any = None
 ) -> "SavedDetector":
-    """The detector of a ``detect`` trial, or of a sweep's best trial.
+    """The detector of a ``detect`` trial, of a sweep's best trial, or at an MLflow model URI.
 
     ``weights`` is for a weights file that has moved since. ``model`` is for a detector that was
     fitted on a live module, or whose model has moved.
     """
     from bitexp.experiments.saved_detector import SavedDetector
 
-    client = Location.current().open()
-    tags = find_run(client, run_id).data.tags
-    trial, _ = read_run(client, tags.get("bitexp.best_trial", run_id))
-    return SavedDetector(trial, weights, device, model)
+    with logged_detector(run_id) as (record, _):
+        return SavedDetector(record, weights, device, model)
 
 
-def score_images(
-    run_id: str, images: str | Path | Iterable[str | Path], **options: Any
-) -> pd.DataFrame:
-    """Scores image files and folders with a logged detector. Options are ``load_detector``'s."""
+def score_images(run_id: str, images: Any, **options: Any) -> pd.DataFrame:
+    """Scores files, folders, pictures or arrays. Options are ``load_detector``'s."""
     return load_detector(run_id, **options).score(images)
+
+
+def calibrate_detector(
+    run_id: str, images: Any, *, false_positive_rate: float | None = None, **options: Any
+) -> str:
+    """Sets a logged detector's threshold on clean images, and returns the id of a new run for it.
+
+    The rate is by default the one that it had, or 0.05. Options are ``load_detector``'s.
+    """
+    from bitexp.experiments.saved_detector import SavedDetector
+
+    with logged_detector(run_id) as (record, model_folder):
+        detector = SavedDetector(record, **options).recalibrated(images, false_positive_rate)
+        return log_recalibrated(record, detector.record(), model_folder)

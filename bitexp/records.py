@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -52,11 +52,31 @@ class BitRow(TypedDict):
 
 
 class ScoreRow(TypedDict):
-    """A row of the table ``scores``: a test image or one of its twins."""
+    """A row of the table ``scores``: a test image that is clean, attacked, noise or harmless.
+
+    ``change`` names the attack or the harmless change.
+    """
 
     image: str
-    kind: Literal["clean", "attacked", "noise"]
+    kind: str
+    change: str
     score: float
+
+
+class FlaggedRow(TypedDict):
+    """A row of the table ``flagged``: the share of one version of the test images that is flagged.
+
+    With ``left_out``, the method was fitted without that attack.
+    """
+
+    images: str
+    is_attack: bool
+    left_out: bool
+    method: str
+    count: int
+    flagged: float
+    low: float
+    high: float
 
 
 class SimilarityRow(TypedDict):
@@ -79,7 +99,9 @@ class DetectorRow(TypedDict):
     weights: str | None
     weights_digest: str
     precision: str
-    layer: str
+    features: str
+    layers: list[str]
+    false_positive_rate: float | None
     mean: list[float]
     std: list[float]
     framing: dict[str, Any] | None
@@ -95,6 +117,7 @@ class Tables(TypedDict, total=False):
     misassigned: list[AssignmentRow]
     selected_bits: list[BitRow]
     scores: list[ScoreRow]
+    flagged: list[FlaggedRow]
     detector: list[DetectorRow]
     transfer: Table
     cka: list[SimilarityRow]

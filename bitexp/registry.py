@@ -9,11 +9,15 @@ from bitexp.settings.images import CompareSettings, DetectSettings, FiedlerSetti
 
 @dataclass(frozen=True)
 class Registration:
-    """An experiment's settings, its ``Experiment`` class and its report module."""
+    """An experiment's settings, its ``Experiment`` class and its report module.
+
+    ``trial_files`` adds to the files of each trial's run, and to the sweep's for its best trial.
+    """
 
     settings: type[SweepSettings]
     experiment: str
     reporter: str
+    trial_files: str | None = None
 
 
 EXPERIMENTS = {
@@ -24,7 +28,7 @@ EXPERIMENTS = {
         FiedlerSettings, "bitexp.experiments.fiedler:Fiedler", "bitexp.reports.fiedler"
     ),
     "detect": Registration(
-        DetectSettings, "bitexp.experiments.detect:Detect", "bitexp.reports.detect"
+        DetectSettings, "bitexp.experiments.detect:Detect", "bitexp.reports.detect", "bitexp.serving:write_trial_model"
     ),
     "compare": Registration(
         CompareSettings, "bitexp.experiments.compare:Compare", "bitexp.reports.compare"

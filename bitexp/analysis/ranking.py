@@ -4,7 +4,9 @@ import numpy as np
 
 from bitexp.threads import spans
 
-MEASURES = ("accuracy", "balanced_accuracy", "auroc", "aupr", "tpr_at_5")
+MEASURES = ("accuracy", "balanced_accuracy", "auroc", "aupr", "tpr_at_5", "caught")
+# These need no threshold.
+RANKING_MEASURES = ("auroc", "aupr", "tpr_at_5")
 _RESAMPLES = 1000
 _WORKING_VALUES = 2**20
 
@@ -26,6 +28,7 @@ def weighted_measures(truth: np.ndarray, scores: np.ndarray, weights: np.ndarray
             (negative * (hits - positive / 2)).sum(axis=1) / (positives * negatives),
             (positive * hits / np.maximum(hits + alarms, 1)).sum(axis=1) / positives,
             (hits * (20 * alarms <= negatives[:, None])).max(axis=1) / positives,
+            caught / positives,
         ]
     )
 

@@ -91,6 +91,13 @@ def score(run_id: str, images: list[str], weights: str | None, device: str) -> N
     sys.stdout.write(rows.encode(encoding, "backslashreplace").decode(encoding))
 
 
+def calibrate(run_id: str, images: list[str], **options: Any) -> None:
+    """Prints the id of the new run."""
+    from bitexp.api import calibrate_detector
+
+    print(calibrate_detector(run_id, images, **options))
+
+
 def cache(cache: str | None = None, clear: bool = False) -> None:
     from bitexp.store import Store
 

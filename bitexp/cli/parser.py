@@ -75,14 +75,17 @@ def build_parser() -> _Parser:
         "--output", metavar="DIR", default=None, help="Write here instead of onto the run."
     )
     score = command("score", "Score images with a logged detector, and print CSV.")
-    score.add_argument(
-        "run_id", metavar="RUN_ID", help="A detect trial, or a sweep for its best trial."
-    )
-    score.add_argument("images", metavar="IMAGES", nargs="+", help="Files or folders.")
-    score.add_argument(
-        "--weights", metavar="FILE", default=None, help="The model's weights, if they have moved."
-    )
-    score.add_argument("--device", default="auto", help="[auto]")
+    calibrate = command("calibrate", "Set a detector's threshold on clean images, in a new run.")
+    calibrate.add_argument("--false-positive-rate", metavar="X", help="[the one that it had]")
+    for each in (score, calibrate):
+        each.add_argument(
+            "run_id", metavar="RUN_ID", help="A detect trial, a sweep for its best, or a model URI."
+        )
+        each.add_argument("images", metavar="IMAGES", nargs="+", help="Files or folders.")
+        each.add_argument(
+            "--weights", metavar="FILE", default=None, help="The model's weights, if they moved."
+        )
+        each.add_argument("--device", default="auto", help="[auto]")
     cache = command("cache", "Show the cache's place and size.")
     _add_settings(cache, SweepSettings, ("cache",))
     cache.add_argument(

@@ -59,7 +59,8 @@ class ImageFolder:
             names = {wnid_of(name) or tidy_name(name): name for name in train.keys() - test.keys()}
             for name in sorted(test.keys() - train.keys()):
                 test[names.pop(wnid_of(name) or tidy_name(name), name)] = test.pop(name)
-        if not train.keys() & test.keys():
+        # Class folders that are all new are a detector's hardest test, and no mistake.
+        if _UNLABELLED in test and not train.keys() & test.keys():
             raise InputError(
                 f"{folder} shares no class with train; if it is flat, give its label list with "
                 "--labels"

@@ -1,6 +1,7 @@
 """Where a folder keeps its sides, its classes and its images."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -76,3 +77,11 @@ def _visible(folder: Path) -> list[os.DirEntry]:
     with os.scandir(folder) as entries:
         found = [e for e in entries if not e.name.startswith(".") and e.name not in _NOT_DATA]
     return sorted(found, key=lambda entry: entry.name)
+
+
+def image_files(paths: Iterable[Path]) -> list[Path]:
+    """The files among the paths, and the images in those that are folders."""
+    found: list[Path] = []
+    for path in paths:
+        found += filter(is_image, files_under(path)) if path.is_dir() else [path]
+    return found

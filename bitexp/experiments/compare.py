@@ -25,7 +25,7 @@ from bitexp.experiments.studied_models import (
 from bitexp.measures.analysis import Analysis, combined
 from bitexp.models.layers import Tap
 from bitexp.models.spec import Preprocessing
-from bitexp.pipeline.steps import Quantity
+from bitexp.pipeline.quantities import Quantity
 from bitexp.records import NOT_ENOUGH_DATA, Point, Record, SimilarityRow
 from bitexp.settings.images import CompareSettings
 from bitexp.settings.measures import MEASURES, MeasureOptions

@@ -1,30 +1,23 @@
-"""The detection sweep: a trial is an attack, its epsilon if it has one, a layer and a k."""
+"""The detection sweep: a trial is a kind of features and an attack, or a pool of attacks."""
 
 from collections import defaultdict
-from dataclasses import asdict, dataclass, replace
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from typing import Self
 
-import numpy as np
-
-from bitexp.analysis.detection import DETECTION_METRICS, FEWEST_PAIRS, DetectionOptions
-from bitexp.analysis.ranking import MEASURES, weighted_measures
-from bitexp.analysis.views import Samples
 from bitexp.attacks.base import grey_levels
-from bitexp.bits.detector import BitDetector
-from bitexp.data.imagenet import choose_classes
-from bitexp.data.labelled import Source, digest_sources, in_eight_bits
-from bitexp.data.pictures import Picture
-from bitexp.data.twins import find_twins
-from bitexp.errors import InputError
+from bitexp.data.labelled import AnyPicture, digest_sources
+from bitexp.detection.design import FEWEST_PAIRS, DetectionOptions
+from bitexp.detection.methods import FEATURES
+from bitexp.detection.results import DETECTION_METRICS
+from bitexp.detection.samples import Kind
 from bitexp.experiments.base import Axis, Experiment, Stage
-from bitexp.experiments.image_data import Splits, open_images, read_splits
+from bitexp.experiments.detect_inputs import DetectInputs
+from bitexp.experiments.detect_jobs import AttackAdaptively, transfer_rows
 from bitexp.experiments.image_jobs import ScoreEachK, filling
-from bitexp.experiments.studied_models import Checkpoints, digests_of
-from bitexp.measures.detection import DetectionLayer, latent_for_detection
-from bitexp.models.layers import Site
-from bitexp.pipeline.steps import VERDICT, Quantity
+from bitexp.experiments.studied_models import digests_of
+from bitexp.measures.adaptive import ADAPTIVE_METRICS
+from bitexp.measures.detection import DetectionTask
 from bitexp.pipeline.variants import Variant
 from bitexp.records import Point, Record
 from bitexp.settings.attacks import ATTACK_NAMES, PAPER_ATTACKS, POOLED, SUPPLIED
@@ -32,222 +25,232 @@ from bitexp.settings.images import DetectSettings
 from bitexp.settings.values import Span, brief
 from bitexp.store import Store, digest, make_key
 
+_IMAGES_PER_JOB = 64
+
 
 @dataclass(frozen=True, kw_only=True)
 class Detect(Experiment):
-    """``single`` names the attacks that are not the pool. Sources have their top-level labels."""
+    """``single`` names the attacks that are not the pool."""
 
     kind = "detect"
 
     settings: DetectSettings
-    checkpoints: Checkpoints
-    latent: Site
-    splits: Splits
-    split_digests: dict[bool, str]
+    inputs: DetectInputs
     single: tuple[str, ...]
-    supplied: dict[str, Picture]
+    split_digests: dict[bool, str]
 
     @classmethod
     def build(cls, settings: DetectSettings, store: Store) -> Self:
-        """Checks the attacks, loads the models, and reads the images and any supplied twins."""
+        """Checks the attacks, loads the models, and reads every image."""
         for epsilon in settings.epsilons:
             grey_levels(epsilon)
         named = [name for name in settings.attack_names if name != POOLED] or list(PAPER_ATTACKS)
         single = tuple(dict.fromkeys(named + [SUPPLIED] * bool(settings.adversarial)))
         attacks = single + (POOLED,) * (POOLED in settings.attacks)
-        images, validating = open_images(settings, store), settings.sampler != "grid"
-        top_labels = choose_classes(settings.classes, images.classes, settings.seed)
-        if settings.selection == "separate" and len(set(top_labels.values())) < 2:
-            raise InputError(
-                "--selection separate selects against classes, so it needs two or more"
-            )
-        automatic = settings.framing == "auto" and bool(settings.adversarial)
-        checkpoints = Checkpoints.load(
-            settings, images, store, as_damagenet=automatic or settings.framing == "damagenet"
-        )
-        models = list(checkpoints.models.values())
-        latent = latent_for_detection(models[-1].subject)
-        if set(single) - {SUPPLIED}:
-            models[-1].subject.require_gradients()
-        read = read_splits(images, top_labels, settings, store)
-        splits = Splits(*(_relabelled(read.of(side), top_labels) for side in (False, True)))
-        _check_counts(splits.of(validating), "validation" if validating else "test")
-        split_digests = {side: digest_sources(splits.of(side)) for side in (False, True)}
-        digests = digests_of(models) | {"data": split_digests[False]} | settings.attack_digests
-        notes, supplied = [models[0].describe(), *images.notes], {}
-        if settings.adversarial:
-            originals = [source.picture for source in splits.tested]
-            supplied = find_twins(Path(settings.adversarial).expanduser(), originals, store)
-            digests["adversarial"] = digest({k: twin.digest for k, twin in supplied.items()})
-            notes.append(f"{len(supplied)} of {len(originals)} images have a supplied twin.")
-        return cls(
+        inputs = DetectInputs.read(settings, store, needs_gradients=single != (SUPPLIED,))
+        split_digests = {side: digest_sources(inputs.splits.of(side)) for side in (False, True)}
+        digests = digests_of(list(inputs.checkpoints.models.values()))
+        digests |= {"data": split_digests[False]} | settings.attack_digests | inputs.digests
+        choices = (*ATTACK_NAMES, *settings.attack_functions)
+        experiment = cls(
             store=store,
-            title=f"{','.join(attacks)} eps={brief(settings.epsilons)} k={brief(settings.k)}",
+            title=f"{','.join(attacks)} eps={brief(settings.epsilons)} {','.join(inputs.features)}",
             axes={
-                "attack": Axis(
-                    "attacks", attacks, choices=(*ATTACK_NAMES, *settings.attack_functions)
-                ),
+                "features": Axis("features", inputs.features, choices=tuple(FEATURES)),
+                "attack": Axis("attacks", (POOLED,) if settings.one_detector else attacks, choices=choices),
                 "epsilon": Axis("epsilons", settings.epsilons),
-                **checkpoints.axes,
+                **inputs.checkpoints.axes,
             },
             digests=digests,
-            metrics=[*DETECTION_METRICS, "grey_levels"],
-            notes=notes,
-            validating=validating,
+            metrics=[*DETECTION_METRICS, *ADAPTIVE_METRICS * settings.adaptive, "grey_levels"],
+            notes=inputs.notes,
+            validating=settings.sampler != "grid",
             settings=settings,
-            checkpoints=checkpoints,
-            latent=latent,
-            splits=splits,
-            split_digests=split_digests,
+            inputs=inputs,
             single=single,
-            supplied=supplied,
+            split_digests=split_digests,
         )
-
-    @property
-    def _options(self) -> DetectionOptions:
-        settings = self.settings
-        return DetectionOptions(
-            settings.pairs, settings.negatives, settings.selection, settings.seed
-        )
+        # A rate that the images cannot support is refused here.
+        first = {name: axis.values[0] for name, axis in experiment.axes.items()}
+        for features in inputs.features:
+            experiment._task(experiment.canonical(first | {"features": features})).design.needs()
+        return experiment
 
     def _members(self, point: Point) -> list[str]:
         return sorted(self.single) if point["attack"] == POOLED else [point["attack"]]
 
+    def _has_epsilon(self, attack: str) -> bool:
+        return attack != SUPPLIED and self.settings.kind_of(attack).has_epsilon
+
     def canonical(self, point: Point) -> Point:
-        """An epsilon counts only for attacks that take one, and a search's in whole grey levels."""
-        kinds = [self.settings.kind_of(name) for name in self._members(point) if name != SUPPLIED]
-        if not any(kind.has_epsilon for kind in kinds):
-            return {name: value for name, value in point.items() if name != "epsilon"}
-        if isinstance(self.settings.epsilons, Span):
+        """Only selected bits have a layer and a k, and only some attacks an epsilon."""
+        unused = set() if point["features"] == "selected" else {"layer", "k"}
+        if self.settings.one_detector or not any(map(self._has_epsilon, self._members(point))):
+            unused.add("epsilon")
+        elif isinstance(self.settings.epsilons, Span):
             low, high = map(grey_levels, self.settings.epsilons)
-            return point | {"epsilon": min(max(round(point["epsilon"] * 255), low), high) / 255}
-        return point
+            point = point | {"epsilon": min(max(round(point["epsilon"] * 255), low), high) / 255}
+        return {name: value for name, value in point.items() if name not in unused}
 
-    def _variants(self, point: Point) -> dict[str, Variant]:
-        epsilon = grey_levels(point.get("epsilon", 0)) / 255
-        return {
-            name: Variant(supplied=self.supplied)
-            if name == SUPPLIED
-            else Variant(self.settings.attack(name, epsilon))
-            for name in self._members(point)
-        }
+    def _variants(self, attacks: Iterable[str], epsilons: Iterable[float]) -> dict[str, Variant]:
+        """By the attack's name, with its grey levels if it has a budget."""
+        variants = {}
+        for name in attacks:
+            if name == SUPPLIED:
+                variants[name] = Variant(supplied=self.inputs.supplied)
+            elif self._has_epsilon(name):
+                for levels in map(grey_levels, epsilons):
+                    attack = self.settings.attack(name, levels / 255)
+                    variants[f"{name} {levels}/255"] = Variant(attack)
+            else:
+                variants[name] = Variant(self.settings.attack(name, 0))
+        return variants
 
-    def _layer(self, point: Point, *, test_only: bool = False) -> DetectionLayer:
-        sources = [s for s in self.splits.of(self.validating) if s.is_test or not test_only]
-        pipeline, tap = (
-            self.checkpoints.model(point).pipeline,
-            self.checkpoints.taps[point["layer"]],
+    def _stands_in_for_supplied(self, point: Point) -> list[str]:
+        """The attacks to fit on, if the supplied images cover only the test side."""
+        training = [s for s in self.inputs.splits.of(self.validating) if not s.is_test]
+        covered = sum(source.picture.digest in self.inputs.supplied for source in training)
+        is_alone = point["attack"] == SUPPLIED and covered < FEWEST_PAIRS
+        return [name for name in self.single if name != SUPPLIED] if is_alone else []
+
+    def _task(self, point: Point) -> DetectionTask:
+        settings, inputs, features = self.settings, self.inputs, point["features"]
+        epsilons = [point["epsilon"]] if "epsilon" in point else settings.epsilons
+        options = DetectionOptions(
+            features=features,
+            pairs=settings.pairs,
+            negatives=settings.negatives,
+            selection=settings.selection,
+            false_positive_rate=settings.rate_for(features),
+            leaves_out=settings.one_detector,
+            seed=settings.seed,
         )
-        return DetectionLayer(pipeline, tap, self.latent, sources, self._options)
+        return DetectionTask(
+            inputs.checkpoints.model(point).pipeline,
+            inputs.readable,
+            inputs.checkpoints.taps.get(point.get("layer", 0)),
+            inputs.splits.of(self.validating),
+            self._variants(self._members(point), epsilons),
+            options,
+            self._variants(self._stands_in_for_supplied(point), epsilons),
+            inputs.calibration if options.false_positive_rate else (),
+        )
 
-    def key(self, point: Point) -> str:
-        """The model, the layer, the images, the attacks, and how the detector is fitted."""
-        model = self.checkpoints.model(point)
+    def _fitted_key(self, point: Point) -> str:
+        model, task = self.inputs.checkpoints.model(point), self._task(point)
         return make_key(
             "detect",
             **model.parts(),
-            **self.checkpoints.taps[point["layer"]].parts(),
             # A saved detector finds its model again by these.
             source=[model.spec.name, model.spec.weights],
+            features=[quantity.parts() for quantity in task.quantities],
             images=self.split_digests[self.validating],
+            other_images=self.inputs.digests if task.calibration or SUPPLIED in task.attacks else None,
             attacks=[
-                variant.attack.parts() if variant.attack else self.digests["adversarial"]
-                for variant in self._variants(point).values()
+                {name: variant.parts(0) for name, variant in each.items()}
+                for each in (task.attacks, task.trained_on)
             ],
-            options=asdict(self._options),
+            options=asdict(task.options),
             point=point,
         )
 
+    def _adaptive(self, point: Point) -> dict[str, float]:
+        """The settings of the attack that knows the detector."""
+        settings = self.settings
+        epsilon = grey_levels(point.get("epsilon", max(settings.epsilons))) / 255
+        return {"epsilon": epsilon, "steps": settings.adaptive_steps, "images": settings.adaptive_images}
+
+    def key(self, point: Point) -> str:
+        """The model, the images, the attacks, and how the detector is fitted and challenged."""
+        if not self.settings.adaptive:
+            return self._fitted_key(point)
+        return make_key("adaptive", detector=self._fitted_key(point), **self._adaptive(point))
+
+    def is_done(self, point: Point) -> bool:
+        """Whether the detector is fitted and, if that was asked for, attacked."""
+        return self._fitted_key(point) in self.store and self.key(point) in self.store
+
     def plan(self, points: list[Point]) -> list[Stage]:
-        """A pass for each model and attack, then one fit for all of a trial's values of k."""
-        # Finished points need their bits too, to be tested on each other's attacks.
-        needed: dict[str, dict[str, list[Variant]]] = defaultdict(lambda: defaultdict(list))
+        """Passes over the images, then one fit for all of a trial's values of k."""
+        tasks: dict[tuple, DetectionTask] = {}
         fits: dict[tuple, ScoreEachK] = {}
+        challenges = []
         for point in points:
-            variants = self._variants(point)
-            for name, variant in variants.items():
-                needed[point.get("weights", "")][name] += variant.with_noise_twin()
-            if not self.is_done(point):
-                shared = tuple(value for name, value in point.items() if name != "k")
-                if shared not in fits:
-                    fit = partial(self._layer(point).fit, list(variants.values()))
-                    fits[shared] = ScoreEachK(fit, {})
-                fits[shared].keys[point["k"]] = self.key(point)
-        pictures = [source.picture for source in self.splits.of(self.validating)]
-        wanted: list[Quantity] = [*self.checkpoints.taps.values(), self.latent, VERDICT]
-        stages = []
-        for weights, attacks in needed.items():
-            fill = partial(
-                filling, pipeline=self.checkpoints.models[weights].pipeline, wanted=wanted
+            shared = tuple((name, value) for name, value in point.items() if name != "k")
+            task = tasks.setdefault(shared, self._task(point))
+            if (fitted := self._fitted_key(point)) not in self.store:
+                fits.setdefault(shared, ScoreEachK(task.fit, {})).keys[point.get("k", 0)] = fitted
+            if self.settings.adaptive and (key := self.key(point)) not in self.store:
+                challenges.append(AttackAdaptively(task, fitted, key, **self._adaptive(point)))  # type: ignore[arg-type]
+        # Finished points need their features too, to be tested on each other's attacks.
+        by_model = defaultdict(list)
+        for shared, task in tasks.items():
+            by_model[dict(shared).get("weights")].append(task)
+        return [
+            *(stage for own in by_model.values() for stage in self._passes(own)),
+            Stage("fitting", "trials", list(fits.values())),
+            Stage("adaptive attack", "images", challenges),
+        ]
+
+    def _passes(self, tasks: list[DetectionTask]) -> list[Stage]:
+        """One stage for the variants of an attack that the same images need."""
+        needed: dict[tuple[str, Variant], dict[str, AnyPicture]] = defaultdict(dict)
+        for task in tasks:
+            for version, variant, pictures in task.needs():
+                title = version.kind.name.lower()
+                title = version.name.split()[0] if version.kind == Kind.ATTACKED else title
+                needed[title, variant] |= {picture.digest: picture for picture in pictures}
+        groups: dict[tuple[str, str], tuple[list[Variant], list[AnyPicture]]] = {}
+        for (title, variant), by_digest in needed.items():
+            entry = groups.setdefault((title, digest(sorted(by_digest))), ([], [*by_digest.values()]))
+            entry[0].append(variant)
+        wanted = list(dict.fromkeys(each for task in tasks for each in task.quantities))
+        attacks = {n: self.settings.kind_of(n).images_per_job for n in self.single if n != SUPPLIED}
+        # Noise twins are made from attacked images, so they come last.
+        return [
+            filling(
+                title,
+                tasks[0].pipeline,
+                pictures,
+                wanted,
+                variants=variants,
+                images_per_job=attacks.get(title, _IMAGES_PER_JOB),
             )
-            stages.append(fill("clean", pictures=pictures))
-            for name, each in attacks.items():
-                size = 64 if name == SUPPLIED else self.settings.kind_of(name).images_per_job
-                distinct = list(dict.fromkeys(each))
-                stages.append(fill(name, pictures=pictures, variants=distinct, images_per_job=size))
-        return [*stages, Stage("fitting", "trials", list(fits.values()))]
+            for (title, _), (variants, pictures) in sorted(
+                groups.items(), key=lambda group: group[0][0] == "noise"
+            )
+        ]
 
     def record(self, point: Point) -> Record:
         """The detector's record, with what it needs to be loaded again."""
-        record, tap = super().record(point), self.checkpoints.taps[point["layer"]]
-        record.params["layer_name"] = tap.name
-        record.notes += self.checkpoints.notes(point)
+        record, task = self.store.get_record(self._fitted_key(point)), self._task(point)
+        if self.settings.adaptive:
+            record.absorb(super().record(point))
+        if task.tap:
+            record.params["layer_name"] = task.tap.name
+            record.notes += self.inputs.checkpoints.notes(point)
+        if task.trained_on:
+            names = ", ".join(task.trained_on)
+            record.notes.append(f"The supplied images cover only the test side; it learnt {names}.")
         if "epsilon" in point:
             record.metrics["grey_levels"] = grey_levels(point["epsilon"])
         if record.group("detector"):
-            record.tables["detector"] = [self.checkpoints.model(point).as_detector_row(tap)]
+            taps = [task.tap] if task.tap else task.readable.gates
+            row = self.inputs.checkpoints.model(point).as_detector_row(taps, task.options)
+            record.tables["detector"] = [row]
         return record
 
     def summary(self, trials: list[Record]) -> Record:
-        """Each detector on the test images of every attack at its layer."""
+        """Each detector on the test images of every attack that one like it was fitted for."""
         peers = defaultdict(list)
-        for trial in trials:
+        for trial in trials if self.settings.sampler == "grid" else ():
             if trial.group("detector"):
-                peers[trial.params.get("weights"), trial.params["layer"]].append(trial)
-        rows = []
-        for group in [] if self.settings.sampler != "grid" else peers.values():
-            layer = self._layer(group[0].params, test_only=True)
-            detection = layer.detection()
-            for tested in {_condition(trial): trial for trial in group}.values():
-                attacks = layer.twins(list(self._variants(tested.params).values()))
-                samples = detection.samples(attacks, test=True, noise=False)
-                rows += [_transfer(trained, tested, samples) for trained in group]
+                peers[tuple(map(trial.params.get, ("weights", "features", "layer")))].append(trial)
+        rows = [row for group in peers.values() for row in transfer_rows(group, self._task)]
         tags = {"bitexp.leaking": "true"} if self.settings.selection == "separate" else {}
         return Record(tables={"transfer": rows}, tags=tags)
 
     def trial_name(self, point: Point) -> str:
-        """The attack's name comes first, and needs no label."""
-        return super().trial_name(point).replace("attack=", "", 1)
-
-
-def _relabelled(sources: list[Source], labels: dict[str, str]) -> list[Source]:
-    return [replace(s, picture=in_eight_bits(s.picture), label=labels[s.label]) for s in sources]
-
-
-def _check_counts(sources: list[Source], held_out: str) -> None:
-    held = sum(source.is_test for source in sources)
-    if min(held, len(sources) - held) < FEWEST_PAIRS:
-        raise InputError(
-            f"there are {len(sources) - held} training and {held} {held_out} images; detection "
-            f"needs {FEWEST_PAIRS} of each"
-        )
-
-
-def _condition(trial: Record) -> str:
-    levels = trial.metrics.get("grey_levels")
-    return trial.params["attack"] + ("" if levels is None else f" {levels:g}/255")
-
-
-def _transfer(trained: Record, tested: Record, samples: Samples) -> dict:
-    scores = BitDetector.from_arrays(trained.group("detector")).decision_function(samples.bits)
-    measures = weighted_measures(samples.truth, scores, np.ones((1, len(scores))))[:, 0].tolist()
-    return {
-        **{
-            name: trained.params[name]
-            for name in ("weights", "layer", "k")
-            if name in trained.params
-        },
-        "trained_on": _condition(trained),
-        "tested_on": _condition(tested),
-        **dict(zip(MEASURES, measures, strict=True)),
-    }
+        """The attack's name needs no label, and a layer and a k imply selected bits."""
+        name = super().trial_name(point).replace("features=selected ", "")
+        return name.replace("features=", "", 1).replace("attack=", "", 1)

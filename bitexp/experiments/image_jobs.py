@@ -8,13 +8,14 @@ from bitexp.bits.packed import row_bytes
 from bitexp.data.labelled import AnyPicture
 from bitexp.experiments.base import Progress, Stage
 from bitexp.models.layers import Tap
-from bitexp.pipeline.steps import Pipeline, Quantity, Step
+from bitexp.pipeline.quantities import Quantity, Stability
+from bitexp.pipeline.steps import Pipeline, Step
 from bitexp.pipeline.variants import CLEAN, Variant
 from bitexp.records import Record
 from bitexp.store import Store
 from bitexp.threads import spans
 
-_DISK_BLOCK, _LATENT_BYTES = 4096, 8192
+_DISK_BLOCK, _LATENT_BYTES, _STABILITY_BYTES = 4096, 8192, 2**16
 
 
 def under_lightning(pipeline: Pipeline, progress: Progress, units: int) -> Pipeline:
@@ -53,6 +54,13 @@ class Fill:
         pipeline.fill(self.pictures, wanted=self.wanted, variants=self.variants)
 
 
+def _bytes_of(quantity: Quantity) -> int:
+    """About what one image's entry holds."""
+    if isinstance(quantity, Stability):
+        return _STABILITY_BYTES if quantity.taps else 0
+    return row_bytes(quantity.size) if isinstance(quantity, Tap) else _LATENT_BYTES
+
+
 def filling(
     title: str,
     pipeline: Pipeline,
@@ -71,10 +79,7 @@ def filling(
     framing = pipeline.framing
     pixels = math.prod((framing.channels, framing.height, framing.width)) if framing else 0
     attacks = {variant.attack.stored_form for variant in variants if variant.attack}
-    entries = sum(
-        _DISK_BLOCK + (row_bytes(each.size) if isinstance(each, Tap) else _LATENT_BYTES)
-        for each in wanted
-    )
+    entries = sum(_DISK_BLOCK + _bytes_of(each) for each in wanted)
     disk_bytes = len(missing) * (len(attacks) * pixels + len(variants) * entries)
     return Stage(title, "images", jobs, disk_bytes, ends_trials=False)
 

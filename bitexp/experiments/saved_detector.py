@@ -1,35 +1,41 @@
-"""A logged detector with the model that it reads, ready to score new image files."""
+"""A logged detector with the model that it reads, ready to score new images."""
 
+import copy
+import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from bitexp.bits.detector import BitDetector
 from bitexp.data.framing import Framing
-from bitexp.data.layout import files_under
-from bitexp.data.pictures import check_pictures, is_image
-from bitexp.errors import InputError, printable
+from bitexp.data.loose_images import LooseImages
+from bitexp.detection.calibration import require_images, threshold_for
+from bitexp.detection.detector import Detector
+from bitexp.detection.samples import Samples
+from bitexp.errors import InputError
 from bitexp.models.spec import ModelSpec, Preprocessing, forget_models
-from bitexp.pipeline.image_stores import MemoryImageStore
-from bitexp.pipeline.steps import Pipeline
-from bitexp.records import Record
+from bitexp.pipeline.quantities import VERDICT, Quantity, Stability, read_quantities
+from bitexp.records import Record, grouped
+from bitexp.settings.detectors import DetectorSettings
+from bitexp.stability.detector import StabilityDetector
 from bitexp.store import Store
-from bitexp.threads import spans
-
-_IMAGES_AT_ONCE = 256
+from bitexp.threads import prefetched, spans
 
 
 class SavedDetector:
-    """``detector`` is the fitted ``BitDetector``, and ``name`` its trial's."""
+    """A detector from ``load_detector``. ``name`` is its trial's."""
 
     def __init__(
         self,
         trial: Record,
-        weights: str | Path | None = None,
+        weights: str | os.PathLike | None = None,
         device: str = "auto",
         model: nn.Module | str | None = None,
     ) -> None:
@@ -44,9 +50,10 @@ class SavedDetector:
                 "bitexp.load_detector(run_id, model=...)"
             )
         if saved["framing"] is None:
-            raise InputError("the detector was not fitted on pictures, so it cannot score files")
-        self.name, self.detector = trial.name, BitDetector.from_arrays(trial.group("detector"))
-        self.framing, self._precision = Framing.from_parts(saved["framing"]), saved["precision"]
+            raise InputError("the detector was not fitted on pictures, so it cannot score any")
+        self.name, self._saved = trial.name, saved
+        self._detector = Detector.from_arrays(trial.group("detector"))
+        self.framing = Framing.from_parts(saved["framing"])
         file = str(weights) if weights else saved["weights"]
         shape = self.framing.channels, self.framing.height, self.framing.width
         preprocessing = Preprocessing(
@@ -60,23 +67,66 @@ class SavedDetector:
                 f"{file or spec.name} does not hold the weights that the detector was fitted on; "
                 "pass the right file with --weights"
             )
-        (self._tap,) = loaded.subject.choose_taps([f".{saved['layer']}"])
-        self._subject = loaded.placed(device, self._precision)
+        self._taps = tuple(loaded.subject.choose_taps([f".{name}"])[0] for name in saved["layers"])
+        self._subject = loaded.placed(device, saved["precision"])
 
-    def score(
-        self, images: str | Path | Iterable[str | Path], cache: str | Path | None = None
-    ) -> pd.DataFrame:
-        """A row for each file, or each image in a folder. A score above zero is flagged."""
-        paths: list[Path] = []
-        for path in map(Path, [images] if isinstance(images, str | Path) else images):
-            paths += filter(is_image, files_under(path)) if path.is_dir() else [path]
-        if not paths:
-            raise InputError("there are no images to score")
-        pictures, scores = check_pictures(paths, Store.at(cache)), []
-        for span in spans(len(pictures), _IMAGES_AT_ONCE):
-            pipeline = Pipeline(lambda _: self._subject, MemoryImageStore(), self.framing)
-            pipeline.fill(pictures[span], wanted=[self._tap])
-            bits = pipeline.bits(pictures[span], self._tap)
-            scores += self.detector.decision_function(bits).tolist()
-        names = [printable(str(path)) for path in paths]
-        return pd.DataFrame({"image": names, "score": scores, "flagged": [s > 0 for s in scores]})
+    @property
+    def detector(self) -> BitDetector | StabilityDetector:
+        """The fitted classifier."""
+        return self._detector.classifier
+
+    @property
+    def false_positive_rate(self) -> float | None:
+        """The rate that its threshold was set for, or ``None`` for the SVM's own threshold."""
+        return self._saved["false_positive_rate"]
+
+    def score(self, images: Any, cache: str | Path | None = None) -> pd.DataFrame:
+        """A row for each image: its ``score``, whether it is ``flagged``, and the ``prediction``.
+
+        ``images`` is a file, a folder, a PIL image, an array or a tensor of grey levels or of
+        floats in [0, 1], a batch, or a list of any of these. A score above zero is flagged.
+        """
+        return self._score(LooseImages(images, Store.at(cache)))
+
+    def _score(self, images: LooseImages) -> pd.DataFrame:
+        with self._subject.in_use():
+            scores, predictions = zip(*map(self._score_batch, self._batches(images)), strict=True)
+        table = pd.DataFrame({"image": images.names, "score": np.concatenate(scores)})
+        return table.assign(flagged=table["score"] > 0, prediction=np.concatenate(predictions))
+
+    def _batches(self, images: LooseImages) -> Iterator[Tensor]:
+        batches = spans(len(images.names), self._subject.batch_size)
+        return prefetched(lambda span: images.load(span, self.framing), batches)
+
+    def _score_batch(self, levels: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        classifier = self._detector.classifier
+        if isinstance(classifier, BitDetector):
+            # Any outputs will do for a prediction, probabilities too.
+            reading = self._subject.read(levels, self._taps, outputs=True)
+            (bits,) = reading.bits.values()
+            outputs = torch.as_tensor(reading.logits)
+            return classifier.decision_function(bits), outputs.argmax(dim=1).cpu().numpy()
+        wanted: list[Quantity] = [VERDICT]
+        wanted += [Stability(taps, copies=classifier.copies) for taps in ((), self._taps)]
+        found = read_quantities(self._subject, levels, levels, wanted)
+        samples = Samples({name: array for each in found.values() for name, array in each.items()})
+        return self._detector(samples), samples["prediction"]
+
+    def recalibrated(self, images: Any, false_positive_rate: float | None = None) -> "SavedDetector":
+        """A copy that flags this share of clean images like these, by default the same share.
+
+        The images should be clean, from where it will be used, and not those it was fitted on.
+        """
+        asked = self.false_positive_rate if false_positive_rate is None else false_positive_rate
+        given = {} if asked is None else {"false_positive_rate": asked}
+        rate, clean = DetectorSettings.parse(given).false_positive_rate, LooseImages(images, Store.at())
+        require_images(len(clean.names), rate)
+        other = copy.copy(self)
+        other._detector = self._detector.raised(threshold_for(self._score(clean)["score"].to_numpy(), rate))
+        other._saved = {**self._saved, "false_positive_rate": rate}
+        return other
+
+    def record(self) -> Record:
+        """All that it needs to be loaded again."""
+        arrays = grouped("detector", self._detector.to_arrays())
+        return Record(self.name, arrays=arrays, tables={"detector": [self._saved]})

@@ -8,6 +8,7 @@ from typing import Any
 
 from bitexp.data.folders import ImageFolder
 from bitexp.data.held_set import HeldSet
+from bitexp.detection.design import DetectionOptions
 from bitexp.errors import InputError, redact
 from bitexp.experiments.base import Axis
 from bitexp.models import zoo
@@ -51,7 +52,7 @@ class StudiedModel:
             f"mean {show(self.mean)}, std {show(self.std)}."
         )
 
-    def as_detector_row(self, tap: Tap) -> DetectorRow:
+    def as_detector_row(self, taps: Sequence[Tap], options: DetectionOptions) -> DetectorRow:
         """What a saved detector needs to read the same bits again."""
         framing = self.pipeline.framing
         return DetectorRow(
@@ -59,7 +60,9 @@ class StudiedModel:
             weights=self.spec.weights,
             weights_digest=self.weights_digest,
             precision=self.pipeline.precision,
-            layer=tap.name,
+            features=options.features,
+            layers=[tap.name for tap in taps],
+            false_positive_rate=options.false_positive_rate,
             mean=list(self.mean),
             std=list(self.std),
             framing=framing.parts() if framing else None,
@@ -142,6 +145,7 @@ class Checkpoints:
         store: Store,
         *,
         as_damagenet: bool = False,
+        needs_gates: bool = True,
     ) -> "Checkpoints":
         """Loads each in turn. The axes are weights if there are any, layer and k."""
         published = is_published(settings.model, next(iter(settings.weights), None))
@@ -152,12 +156,15 @@ class Checkpoints:
             )
             for file in settings.weights or [""]
         }
-        taps = list(models.values())[-1].subject.choose_taps(settings.layers)
+        subject = list(models.values())[-1].subject
+        axes = {"weights": Axis("weights", tuple(models))} if settings.weights else {}
+        if not (needs_gates or any(tap.default for tap in subject.taps)):
+            return cls(models, {}, axes)
+        taps = subject.choose_taps(settings.layers)
         _check_k(settings, taps)
         layers: tuple = tuple(tap.position for tap in taps)
         if settings.sampler != "grid" and len(settings.layers) == 1 and len(layers) > 1:
             layers = Span(layers[0], layers[-1])
-        axes = {"weights": Axis("weights", tuple(models))} if settings.weights else {}
         axes |= {"layer": Axis("layers", layers), "k": Axis("k", settings.k, log=True)}
         return cls(models, {tap.position: tap for tap in taps}, axes)
 

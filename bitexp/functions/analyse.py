@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 import numpy as np
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from bitexp.models.subject import Subject
 from bitexp.pipeline.image_stores import MemoryImageStore
 from bitexp.pipeline.steps import Pipeline
 from bitexp.records import Record
+from bitexp.settings.detectors import Features
 from bitexp.settings.measures import AnalysisOptions, Laplacian
 
 
@@ -42,6 +43,10 @@ class AnalysisKeywords(TypedDict, total=False):
     class_pairs: int | None
     layers: Any
     k: int
+    features: Features
+    negatives: Literal["clean+harmless", "clean+noise", "clean"]
+    threshold: Literal["calibrated", "paper"]
+    false_positive_rate: float
     laplacian: Laplacian
     relay_layer: str | int
     units: int

@@ -11,7 +11,8 @@ from bitexp.analysis.labels import label_mismatch
 from bitexp.data.labelled import AnyPicture, Source, pictures_of
 from bitexp.errors import NotApplicableError
 from bitexp.models.subject import Subject
-from bitexp.pipeline.steps import VERDICT, Pipeline, Quantity
+from bitexp.pipeline.quantities import VERDICT, Quantity
+from bitexp.pipeline.steps import Pipeline
 from bitexp.records import Record
 from bitexp.settings.measures import MEASURES, MeasureOptions
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -138,6 +139,15 @@ class Subject:
         moved.device, moved._dtype = wrappers.placement(moved._fast)
         moved._use = threading.local()
         return moved
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        """The shape of one image as it is given."""
+        return tuple(self._example.shape[1:])
+
+    def for_export(self) -> tuple[nn.Module, np.ndarray]:
+        """The network as it came, without its wrappers, and an example of its inputs."""
+        return self._network, self._probe.inputs.cpu().numpy()
 
     @property
     def batch_size(self) -> int:

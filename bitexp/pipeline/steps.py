@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitexp.analysis.views import Twins, View
 from bitexp.attacks.base import Attack, BudgetedAttack, image_seeds, matched_noise, run_attack
 from bitexp.attacks.robustness import Distances, Outcomes, attack_distances, attack_outcomes
 from bitexp.bits.packed import Bits
@@ -19,21 +18,12 @@ from bitexp.data.scaling import unit_range
 from bitexp.models.layers import Site, Tap
 from bitexp.models.subject import Subject
 from bitexp.pipeline.image_stores import Column, ImageStore
+from bitexp.pipeline.quantities import VERDICT, Quantity, read_quantities
 from bitexp.pipeline.variants import CLEAN, Variant
+from bitexp.stability.changes import HARMLESS
 from bitexp.threads import prefetched, spans
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """The model's prediction and its confidence, and the image's distance from the clean one."""
-
-    def parts(self) -> dict[str, Any]:
-        """What tells it from other quantities, for a key."""
-        return {"verdict": True}
-
-
-VERDICT = Verdict()
-Quantity = Tap | Site | Verdict
 Step = Callable[[], None]
 
 
@@ -47,8 +37,8 @@ def run_in_turn(steps: Iterable[Step], count: int, device: str) -> None:
 class Pipeline:
     """Computes what the ``store`` lacks, and answers from it.
 
-    ``model`` gives the subject in a precision. Bits and units are read in ``precision``; attacks
-    always run in float32. ``loop`` runs the steps of a pass, given their number and their device.
+    ``model`` gives the subject in a precision. Variants are made and read in ``precision``;
+    robustness is always measured in float32. ``loop`` runs the steps of a pass, given their number and their device.
     """
 
     model: Callable[[str], Subject]
@@ -135,11 +125,16 @@ class Pipeline:
                 images = matched_noise(
                     originals, images, image_seeds(originals, self.seed, "noise")
                 )
-            self._read(variant, wanted, missing, images, originals)
+            if variant.change:
+                seeds = image_seeds(originals, self.seed, f"harmless {variant.change}")
+                images = HARMLESS[variant.change](originals, seeds)
+            found = read_quantities(self.model(self.precision), images, originals, wanted)
+            for quantity, arrays in found.items():
+                self._column(variant, quantity).put(list(map(variant.row, missing)), arrays)
 
     def _attacked(self, attack: Attack, pictures: list[AnyPicture], clean: Tensor) -> Tensor:
         """The attack's images, which cost enough to be kept. A failed attack changes nothing."""
-        column = self.store.column("attack", seed=self.seed, **attack.parts())
+        column = self.store.column("attack", seed=self.seed, precision=self.precision, **attack.parts())
         digests, images = np.array([picture.digest for picture in pictures]), clean.clone()
         is_kept = np.array([digest in column for digest in digests])
         if is_kept.any():
@@ -147,74 +142,31 @@ class Pipeline:
         if not is_kept.all():
             originals = clean[~is_kept]
             seeds = image_seeds(originals, self.seed, "attack")
-            images[~is_kept] = made = run_attack(attack, self.subject, originals, seeds).images
+            # A minimal attack ends on the boundary, which lies elsewhere in another precision.
+            made = run_attack(attack, self.model(self.precision), originals, seeds).images
+            images[~is_kept] = made
             column.put(digests[~is_kept].tolist(), {"pixels": made.numpy()})
         return images
 
-    def _read(
-        self,
-        variant: Variant,
-        wanted: Sequence[Quantity],
-        pictures: list[AnyPicture],
-        images: Tensor,
-        clean: Tensor,
-    ) -> None:
-        places = [each for each in dict.fromkeys(wanted) if not isinstance(each, Verdict)]
-        reading = self.model(self.precision).read(images, places, logits=VERDICT in wanted)
-        found: dict[Quantity, dict[str, np.ndarray]] = {}
-        found |= {tap: {"bits": bits.packed} for tap, bits in reading.bits.items()}
-        found |= {site: {"units": units} for site, units in reading.units.items()}
-        if reading.logits is not None:
-            confidence, prediction = reading.logits.cpu().double().softmax(dim=1).max(dim=1)
-            distance = (unit_range(images) - unit_range(clean)).flatten(1).norm(dim=1)
-            verdict = {"prediction": prediction, "confidence": confidence, "distance": distance}
-            found[VERDICT] = {name: values.numpy() for name, values in verdict.items()}
-        for quantity, arrays in found.items():
-            self._column(variant, quantity).put(list(map(variant.row, pictures)), arrays)
-
-    def _get(
-        self, pictures: Sequence[AnyPicture], variant: Variant, quantity: Quantity
+    def get(
+        self, pictures: Sequence[AnyPicture], quantity: Quantity, variant: Variant = CLEAN
     ) -> dict[str, np.ndarray]:
-        covered = [row for row, picture in enumerate(pictures) if variant.covers(picture)]
-        if len(covered) == len(pictures):
-            return self._column(variant, quantity).get(list(map(variant.row, pictures)))
-        # An image without a supplied twin stands in for it, and so counts as unchanged.
-        arrays = self._get(pictures, CLEAN, quantity)
-        twins = self._get([pictures[row] for row in covered], variant, quantity) if covered else {}
-        for name, values in twins.items():
-            arrays[name][covered] = values
-        return arrays
+        """A quantity's arrays, which must have been filled."""
+        return self._column(variant, quantity).get(list(map(variant.row, pictures)))
 
     def bits(self, pictures: Sequence[AnyPicture], tap: Tap, variant: Variant = CLEAN) -> Bits:
         """A tap's bits, which must have been filled."""
-        return Bits(self._get(pictures, variant, tap)["bits"], tap.size, tap.layout)
+        return Bits(self.get(pictures, tap, variant)["bits"], tap.size, tap.layout)
 
     def units(self, pictures: Sequence[AnyPicture], site: Site) -> np.ndarray:
         """``[image, unit]`` values of the clean images at a site."""
         self.fill(pictures, wanted=[site])
-        return self._get(pictures, CLEAN, site)["units"]
+        return self.get(pictures, site)["units"]
 
     def predictions(self, pictures: Sequence[AnyPicture]) -> np.ndarray:
         """The output that the model picks for each clean image."""
         self.fill(pictures, wanted=[VERDICT])
-        return self._get(pictures, CLEAN, VERDICT)["prediction"]
-
-    def view(
-        self, pictures: Sequence[AnyPicture], tap: Tap, latent: Site, variant: Variant = CLEAN
-    ) -> View:
-        """What detection needs of one variant. The tap, latent and verdict must be filled."""
-        return View(
-            self.bits(pictures, tap, variant),
-            self._get(pictures, variant, latent)["units"],
-            **self._get(pictures, variant, VERDICT),
-        )
-
-    def twins(
-        self, pictures: Sequence[AnyPicture], tap: Tap, latent: Site, variant: Variant
-    ) -> Twins:
-        """The views of an attacked variant and of its noise twin."""
-        attacked, noise = (self.view(pictures, tap, latent, v) for v in variant.with_noise_twin())
-        return Twins(attacked, noise, np.array(list(map(variant.covers, pictures))))
+        return self.get(pictures, VERDICT)["prediction"]
 
     def outcomes(
         self,

@@ -11,11 +11,15 @@ from bitexp.data.pictures import Picture
 
 @dataclass(frozen=True)
 class Variant:
-    """Clean, attacked, or ``supplied`` by the original's digest; or the noise twin of either."""
+    """Clean, attacked, ``supplied`` by the original's digest, or with a harmless ``change``.
+
+    With ``noise``, it is the noise twin of an attacked or supplied one.
+    """
 
     attack: Attack | None = None
     supplied: dict[str, Picture] | None = field(default=None, hash=False)
     noise: bool = False
+    change: str | None = None
 
     def covers(self, picture: AnyPicture) -> bool:
         """Whether the image has this version. Only supplied ones can be missing."""
@@ -31,7 +35,8 @@ class Variant:
         return {
             "attack": self.attack and self.attack.parts(),
             "noise": self.noise,
-            "seed": seed if self.attack or self.noise else None,
+            "change": self.change,
+            "seed": seed if self.attack or self.noise or self.change else None,
         }
 
     def with_noise_twin(self) -> tuple["Variant", "Variant"]:

@@ -1,12 +1,13 @@
 """Settings of the experiments on photographs."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from bitexp.settings.attacks import SUPPLIED, Attacks, AttackSettings
 from bitexp.settings.base import SweepSettings
 from bitexp.settings.comparisons import Groups
+from bitexp.settings.detectors import DetectorSettings, Features
 from bitexp.settings.measures import MEASURES, Laplacian, MeasureNames, MeasureOptions
 from bitexp.settings.objects import Data, Model, Models, name_of
 from bitexp.settings.preprocessing import PreprocessingSettings
@@ -38,7 +39,7 @@ class ImageSettings(SweepSettings, PreprocessingSettings):
     drop_duplicates: bool = False
     """Leave out training files that are also test files, instead of stopping."""
     precision: Literal["float32", "bfloat16"] = "float32"
-    """bfloat16 extracts faster on CPUs that have it, and changes about 1% of late bits."""
+    """bfloat16 extracts and attacks faster on CPUs that have it; it changes 1% of late bits."""
 
     def typed_value(self, name: str) -> str:
         """A data object is shown by its class."""
@@ -69,15 +70,17 @@ class FiedlerSettings(ImageSettings, ModelSettings):
         )
 
 
-class DetectSettings(ImageSettings, ModelSettings, AttackSettings):
-    """Attack images, and detect the attacks from bits with a linear SVM."""
+class DetectSettings(ImageSettings, ModelSettings, AttackSettings, DetectorSettings):
+    """Attack images, and detect the attacks from their bits."""
 
+    features: Annotated[Names[Features], Field(min_length=1)] = ("selected", "stability")
+    """selected is the paper's k bits; stability is how all bits change in an image's copies."""
     attacks: Attacks = ("fgsm", "pgd")
     """fgsm, pgd, apgd, cw, ddn, supplied, all. all pools the others; alone, fgsm, pgd and cw."""
     epsilons: Swept[Share] = (2 / 255, 8 / 255)
     """Budgets of the attacks that take one, used in whole grey levels."""
     layers: Names[Text] = ("last",)
-    """Positions (1-17), names (layer4.2), last or all; 1..17 for a search."""
+    """The layers of selected bits: positions (1-17), names, last or all; 1..17 for a search."""
     k: Swept[Count] = (1000, 2048)
     """How many bits to select. By default, a layer that has fewer gives them all."""
     classes: Names[Text] = ()
@@ -88,8 +91,16 @@ class DetectSettings(ImageSettings, ModelSettings, AttackSettings):
     """Whose resize and crop to use; auto is damagenet with --adversarial, else model."""
     pairs: Literal["fooled", "all"] = "fooled"
     """Keep the attacked images that changed the prediction, or all that changed at all."""
-    negatives: Literal["clean", "clean+noise"] = "clean"
-    """What the detector learns to pass."""
+    calibration: Text | None = None
+    """A folder of clean, unlabelled images from where it will be used, to set the threshold."""
+    one_detector: bool = False
+    """Fit one detector for all attacks and epsilons, and log it as a model that stands alone."""
+    adaptive: bool = False
+    """Also attack each detector with an attack that knows it."""
+    adaptive_steps: Count = 20
+    """Steps of that attack."""
+    adaptive_images: Count = 100
+    """How many test images it attacks, at most."""
     selection: Literal["shared", "separate"] = "shared"
     """separate selects other bits for attacked images, as the paper does. It leaks the answer."""
     objective: str = "svm_auroc"
@@ -99,6 +110,8 @@ class DetectSettings(ImageSettings, ModelSettings, AttackSettings):
     def _attacks_can_run(self) -> Self:
         if SUPPLIED in self.attacks and not self.adversarial:
             raise ValueError("the attack 'supplied' needs --adversarial DIR")
+        if self.one_detector and self.sampler != "grid":
+            raise ValueError("one_detector pools every epsilon, so it cannot go with a search")
         return self
 
 

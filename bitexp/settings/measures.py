@@ -9,6 +9,7 @@ from bitexp.errors import unknown
 from bitexp.settings.attacks import ATTACKS, POOLED, SUPPLIED, AttackSettings
 from bitexp.settings.base import Seed
 from bitexp.settings.comparisons import Groups
+from bitexp.settings.detectors import DetectorSettings, Features
 from bitexp.settings.preprocessing import Normalisation
 from bitexp.settings.values import Count, Epsilons, Names, Number, Numbers, Text, Whole
 
@@ -47,7 +48,7 @@ MEASURES = {
     ),
     "detection": MeasureKind(
         "bitexp.measures.detection",
-        ("epsilons", "layers", "k"),
+        ("epsilons", "layers", "k", "features", "negatives", "threshold", "false_positive_rate"),
         ("svm_auroc", "latent_auroc", "noise_flagged"),
         "bitexp.reports.analysis:detection_section",
     ),
@@ -77,7 +78,7 @@ def robustness_metric(attack: str) -> str:
     return "robustness" if attack == "fgsm" else f"{attack}_robustness"
 
 
-class MeasureOptions(AttackSettings):
+class MeasureOptions(AttackSettings, DetectorSettings):
     """What to measure on a model, and how."""
 
     measures: MeasureNames = tuple(MEASURES)
@@ -94,6 +95,8 @@ class MeasureOptions(AttackSettings):
     """Layers to partition. Detection uses the deepest of them."""
     k: Count = 1000
     """Bits to select, or all of a layer that has fewer."""
+    features: Features = "selected"
+    """What detection reads: the paper's selected bits, or their stability, which does better."""
     laplacian: Laplacian = "normalised"
     """The paper's is unnormalised, which fails beyond two groups."""
     relay_layer: Text | None = None

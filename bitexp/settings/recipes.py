@@ -11,7 +11,7 @@ from bitexp.errors import InputError, one_line, unknown
 from bitexp.settings.names import as_item, split_names
 
 _LARGEST_RECIPE = 100_000
-_PATH_SETTINGS = ("data", "labels", "adversarial", "model", "models", "weights")
+_PATH_SETTINGS = ("data", "labels", "adversarial", "calibration", "model", "models", "weights")
 _UNSET = ("", "~", "null")
 # YAML would make four values of [1,500, 2,500]. As text it gets the checks that a flag gets.
 _UNEVEN_NUMBERS = re.compile(r"(?=.*\d,\d)(?=.*, )\[[-\d ,./e]*\]")

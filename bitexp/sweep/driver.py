@@ -26,6 +26,7 @@ from bitexp.sweep.executors import Runner, open_runner
 from bitexp.sweep.identity import study_name, sweep_record
 from bitexp.sweep.points import grid, search
 from bitexp.sweep.study import Ledger, open_storage, quiet_optuna
+from bitexp.tracking.runs import Files
 from bitexp.tracking.tracker import Tracker
 
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f}/{total} {unit} [{elapsed}<{remaining}]"
@@ -194,7 +195,8 @@ class _Driver:
         # MLflow can filter and plot by metrics, but not by parameters.
         record.metrics |= {name: float(v) for name, v in point.items() if not isinstance(v, str)}
         record.tags["bitexp.side"] = "validation" if experiment.validating else "test"
-        self.tracker.log_trial(record, partial(write_trial, experiment.kind, record))
+        figure = partial(write_trial, experiment.kind, record)
+        self.tracker.log_trial(record, figure, *self._own_files(record))
         if enter:
             self.tracker.link(record.run_id, self.ledger.enter(point, record, self.tracker.is_live))
         return record
@@ -208,7 +210,11 @@ class _Driver:
             sweep.tags["bitexp.best_trial"] = best.run_id
         report = build_report(sweep)
         sweep.absorb(report.summary)
-        self.tracker.log_summary(sweep, partial(write_report, report))
+        self.tracker.log_summary(sweep, partial(write_report, report), *self._own_files(best))
+
+    def _own_files(self, trial: Record | None) -> list[Files]:
+        writer = EXPERIMENTS[self.experiment.kind].trial_files
+        return [partial(resolve_name(writer), self.experiment, trial)] if writer and trial else []
 
     def _cause(self) -> str:
         return one_line(self.first_error) if self.first_error else "its result left the cache"

@@ -12,7 +12,7 @@ from bitexp.version import VERSION
 
 _LIBRARIES = ("torch", "lightning", "mlflow", "optuna", "numpy", "numba", "scikit-learn", "pillow")
 # These say where things are; what they hold enters through the digests.
-_PATHS = ("data", "labels", "adversarial", "weights", "model", "models")
+_PATHS = ("data", "labels", "adversarial", "calibration", "weights", "model", "models")
 
 
 def study_name(experiment: Experiment, settings: SweepSettings) -> str:

@@ -24,8 +24,20 @@ def _to_format_2(record: Record) -> None:
             "fill": [0, 0, 0],
             "through_damagenet": False,
         }
-        kept: Any = {name: old[name] for name in DetectorRow.__annotations__ if name != "framing"}
-        record.tables["detector"] = [kept | {"framing": framing}]
+        record.tables["detector"] = [
+            DetectorRow(
+                model=old["model"],
+                weights=old["weights"],
+                weights_digest=old["weights_digest"],
+                precision=old["precision"],
+                features="selected",
+                layers=[old["layer"]],
+                false_positive_rate=None,
+                mean=old["mean"],
+                std=old["std"],
+                framing=framing,
+            )
+        ]
     if "layer_shape" in record.arrays:
         layout = Layout.of(tuple(record.arrays["layer_shape"].tolist()), channels_last=False)
         record.arrays["layer_shape"] = np.array([layout.channels, *layout.grid])

@@ -130,7 +130,7 @@ class Tracker:
         runs = search(self.client, [experiment_id], query)
         return {run.data.tags["bitexp.key"]: run.info.run_id for run in runs}
 
-    def log_trial(self, trial: Record, files: Files) -> None:
+    def log_trial(self, trial: Record, *files: Files) -> None:
         """Gives the trial and its networks their run ids, logging those that have no run yet."""
         if trial.children:
             logged = self._logged(
@@ -143,7 +143,7 @@ class Tracker:
                 )
         logged = self._logged(self.experiment_id, "bitexp.key", trial.key)
         tags = {"bitexp.level": "trial", "mlflow.parentRunId": self.run_id}
-        trial.run_id = logged.get(trial.key) or self.log_run(self.experiment_id, trial, tags, files)
+        trial.run_id = logged.get(trial.key) or self.log_run(self.experiment_id, trial, tags, *files)
 
     def log_run(
         self, experiment_id: str, record: Record, tags: dict[str, str], *files: Files
@@ -171,9 +171,9 @@ class Tracker:
         tags = {"optuna.trial" if is_own else f"optuna.trial.{study}": str(trial_number)}
         log_values(self.client, run_id, Record(tags=tags))
 
-    def log_summary(self, sweep: Record, files: Files) -> None:
+    def log_summary(self, sweep: Record, *files: Files) -> None:
         log_values(self.client, self.run_id, replace(sweep, params={}))
-        log_files(self.client, self.run_id, partial(write_record, sweep), files)
+        log_files(self.client, self.run_id, partial(write_record, sweep), *files)
 
     def where_to_look(self) -> str:
         if self.location.server:

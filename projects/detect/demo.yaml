@@ -5,3 +5,6 @@ attacks: [fgsm, pgd]
 epsilons: 8/255
 pgd_steps: 5
 k: 1000
+features: selected
+negatives: clean
+threshold: paper

@@ -5,3 +5,4 @@ trials: 8
 epsilons: 1/255..16/255
 k: 2048
 objective: evasion_rate
+features: selected

@@ -4,3 +4,6 @@ attacks: [fgsm, pgd]
 epsilons: 8/255
 k: 2048
 pairs: all
+features: selected
+negatives: clean
+threshold: paper

@@ -4,3 +4,6 @@ attacks: all
 epsilons: 8/255
 k: [1000, 2048]
 pairs: all
+features: selected
+negatives: clean
+threshold: paper

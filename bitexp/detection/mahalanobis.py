@@ -1,19 +1,24 @@
-"""What the bit detector is compared with. Higher scores mean more adversarial."""
+"""The Mahalanobis baseline."""
 
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 from sklearn.covariance import ledoit_wolf
 from sklearn.metrics.pairwise import pairwise_distances_argmin_min
 
+_FEWEST_IMAGES = 3
+
 
 class Mahalanobis:
     """Distance to the nearest class mean of clean embeddings (Lee et al. 2018).
 
-    The classes share one covariance, shrunk by Ledoit-Wolf because images may be few.
+    The classes share one covariance, shrunk by Ledoit-Wolf because images may be few. Classes
+    with too few images for a mean of their own count as one.
     """
 
     def __init__(self, latent: np.ndarray, labels: np.ndarray) -> None:
-        classes, members = np.unique(labels, return_inverse=True)
+        _, members, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+        pooled = np.where(sizes[members] < _FEWEST_IMAGES, -1, members)
+        classes, members = np.unique(pooled, return_inverse=True)
         means = np.stack(
             [latent[members == c].mean(axis=0, dtype=float) for c in range(len(classes))]
         )
@@ -26,4 +31,5 @@ class Mahalanobis:
         return solve_triangular(self._root, latent.T.astype(float), lower=True).T
 
     def __call__(self, latent: np.ndarray) -> np.ndarray:
+        """The distance of each embedding."""
         return pairwise_distances_argmin_min(self._whitened(latent), self._means)[1]

@@ -1,0 +1,1 @@
+"""Fitting detectors of attacks and their baselines, setting thresholds, and judging them."""

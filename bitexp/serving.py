@@ -1,0 +1,137 @@
+"""A detector as an MLflow model, which ``mlflow.pyfunc`` loads and ``mlflow models serve`` runs."""
+
+import shutil
+import tempfile
+import warnings
+from importlib.metadata import requires
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from safetensors.torch import save_file
+
+from bitexp.errors import InputError, one_line
+from bitexp.experiments.detect import Detect
+from bitexp.experiments.saved_detector import SavedDetector
+from bitexp.experiments.studied_models import StudiedModel
+from bitexp.models import zoo
+from bitexp.records import DetectorRow, Record
+from bitexp.tracking.artifacts import read_record, write_record
+
+MODEL_FOLDER = "detector"
+_CONTENTS = "contents"
+# A path in a detector's description that starts so is inside the model's own folder.
+_INSIDE = "./"
+
+
+class ServedDetector:
+    """What ``mlflow.pyfunc.load_model`` wraps."""
+
+    def __init__(self, detector: SavedDetector) -> None:
+        self._detector = detector
+
+    def predict(self, images: np.ndarray, params: Any = None) -> pd.DataFrame:
+        """``score``, ``flagged`` and ``prediction`` for ``[image, row, column, RGB]`` levels."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            # Channels go first, so that no tiny picture is taken for another shape.
+            pictures = [picture.transpose(2, 0, 1) for picture in images]
+            return self._detector.score(pictures).drop(columns="image")
+        except InputError as error:
+            raise MlflowException.invalid_parameter_value(str(error)) from None
+
+    def get_raw_model(self) -> SavedDetector:
+        """The detector itself, which also takes files, pictures and tensors."""
+        return self._detector
+
+
+def _load_pyfunc(path: str) -> ServedDetector:
+    """MLflow calls this, by this name, with the model's data folder."""
+    return ServedDetector(SavedDetector(read_contents(Path(path))))
+
+
+def read_contents(folder: Path) -> Record:
+    """The detector's record from a model's data folder, with paths that lead into it."""
+    record, _ = read_record(folder.joinpath)
+    row: Any = record.tables["detector"][0]
+    for name in ("model", "weights"):
+        if (row[name] or "").startswith(_INSIDE):
+            row[name] = str(folder / row[name])
+    return record
+
+
+def contents_of(model_folder: Path) -> Path:
+    """The data folder of a detector's MLflow model."""
+    return model_folder / "data" / _CONTENTS
+
+
+def write_trial_model(experiment: Detect, trial: Record, folder: Path) -> None:
+    """Adds a trial's detector to a run's files. One for deployment takes its classifier along."""
+    if "detector" in trial.tables:
+        is_deployed = experiment.settings.one_detector
+        model = experiment.inputs.checkpoints.model(trial.params)
+        write_model(trial, folder, bundled=model if is_deployed else None)
+
+
+def write_model(trial: Record, folder: Path, *, bundled: StudiedModel | None = None) -> None:
+    """Writes the model's folder, unless nothing could find its classifier or frame its images."""
+    import mlflow.pyfunc
+    from mlflow.models import ModelSignature
+    from mlflow.types import ColSpec, Schema, TensorSpec
+
+    row = trial.tables["detector"][0].copy()
+    if row["framing"] is None or not (row["model"] or bundled):
+        return
+    outputs = {"score": "double", "flagged": "boolean", "prediction": "long"}
+    signature = ModelSignature(
+        Schema([TensorSpec(np.dtype(np.uint8), (-1, -1, -1, 3))]),
+        Schema([ColSpec(kind, name) for name, kind in outputs.items()]),
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        (contents := Path(scratch, _CONTENTS)).mkdir()
+        if bundled:
+            _bundle(bundled, row, contents)
+        arrays = {name: a for name, a in trial.arrays.items() if name.startswith("detector/")}
+        write_record(Record(trial.name, arrays=arrays, tables={"detector": [row]}), contents)
+        mlflow.pyfunc.save_model(
+            str(folder / MODEL_FOLDER),
+            loader_module=__name__,
+            data_path=str(contents),
+            # No package index has bitexp, so a model that is to stand alone carries its code.
+            code_paths=[str(Path(__file__).parent)] if bundled else None,
+            pip_requirements=[each for each in requires("bitexp") or () if "extra ==" not in each],
+            signature=signature,
+        )
+
+
+def _bundle(model: StudiedModel, row: DetectorRow, contents: Path) -> None:
+    """Copies in what is on this machine alone. A published model is fetched again by its name."""
+    name, subject = model.spec.name, model.subject
+    if model.spec.module is not None or zoo.is_mlflow_model(name):
+        import mlflow.pytorch
+
+        network, example = subject.for_export()
+        try:
+            with subject.in_use(), warnings.catch_warnings(action="ignore"):
+                mlflow.pytorch.save_model(
+                    network,
+                    str(contents / "classifier"),
+                    serialization_format="pt2",
+                    input_example=example,
+                    pip_requirements=[],
+                )
+        except Exception as error:
+            raise InputError(f"the model cannot be exported for serving: {one_line(error)}") from error
+        row["model"], row["weights"] = f"{_INSIDE}classifier", None
+        return
+    if zoo.is_model_folder(name):
+        pickles = shutil.ignore_patterns(".*", "*.bin", "*.pt", "*.pth", "*.ckpt")
+        shutil.copytree(name, contents / "classifier", ignore=pickles)
+        row["model"] = f"{_INSIDE}classifier"
+    if model.spec.weights:
+        state = subject.for_export()[0].state_dict()
+        copies = {key: tensor.cpu().contiguous().clone() for key, tensor in state.items()}
+        save_file(copies, contents / "weights.safetensors")
+        row["weights"] = f"{_INSIDE}weights.safetensors"
