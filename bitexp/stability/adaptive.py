@@ -35,7 +35,7 @@ def attack_detector(
     seeds: Sequence[int],
     *,
     epsilon: float,
-    steps: int = 20,
+    steps: int = 12,
 ) -> Tensor:
     """8-bit images within ``epsilon`` that aim to fool the model and score below ``threshold``.
 
@@ -44,14 +44,12 @@ def attack_detector(
     """
     if steps < 1:
         raise InputError(f"an attack needs at least one step, got {steps}")
-    levels, budget = as_levels(images), grey_levels(epsilon)
-    attacked = images.clone()
+    levels, budget = as_levels(images).cpu(), grey_levels(epsilon)
     with subject.in_use(), torch.inference_mode(False), torch.enable_grad():
+        attacked, target = torch.empty_like(images), _Target(subject, detector, taps)
         subject.require_gradients()
         for span in spans(len(images), subject.batch_size):
-            target = _Target(subject, detector, taps)
-            best = _search(target, threshold, levels[span], seeds[span], budget, steps)
-            attacked.numpy()[span] = best.to(torch.uint8).numpy()
+            attacked[span] = _search(target, threshold, levels[span], seeds[span], budget, steps)
     return attacked
 
 

@@ -40,6 +40,7 @@ class Copies:
         return [compressed(levels, self.jpeg_quality), denoised(levels, self.noise)]
 
 
+# What a new detector uses. A stored one has its own.
 COPIES = Copies()
 
 

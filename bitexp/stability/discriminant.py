@@ -17,12 +17,6 @@ SAMPLE_ROWS = 2500
 _CHUNK_ROWS = 256
 
 
-def project(rows: np.ndarray, directions: Tensor) -> Tensor:
-    """``rows @ directions``, without ever holding all the rows in the directions' precision."""
-    chunks = (torch.tensor(rows[span]) for span in spans(len(rows), _CHUNK_ROWS))
-    return torch.cat([chunk.to(directions.dtype) @ directions for chunk in chunks])
-
-
 def fit_discriminants(rows: np.ndarray, classes: Tensor, folds: Tensor) -> tuple[Tensor, ...]:
     """Directions ``[column, attack]``, their offsets, and each row's held-out projections.
 
@@ -51,7 +45,7 @@ def fit_discriminants(rows: np.ndarray, classes: Tensor, folds: Tensor) -> tuple
         fits.append(directions)
         offsets.append(means[0] @ directions)
     by_fold, offset_by_fold = torch.stack(fits, dim=1), torch.stack(offsets)
-    projections = project(rows, by_fold.flatten(1)).unflatten(1, offset_by_fold.shape)
+    projections = _project(rows, by_fold.flatten(1)).unflatten(1, offset_by_fold.shape)
     held_out = (projections - offset_by_fold)[torch.arange(len(rows)), folds]
     return by_fold.mean(dim=1), offset_by_fold.mean(dim=0), held_out
 
@@ -73,3 +67,11 @@ def _whitened(gaps: Tensor, sample: Tensor, gram: Tensor, used: Tensor) -> Tenso
     mixture = torch.zeros(len(sample), gaps.shape[1])
     mixture[used] = torch.cholesky_solve((sample @ gaps)[used], torch.linalg.cholesky(system))
     return gaps - sample.T @ mixture
+
+
+def _project(rows: np.ndarray, directions: Tensor) -> Tensor:
+    """``rows @ directions``, without ever holding all the rows in single precision."""
+    projections = torch.empty(len(rows), directions.shape[1])
+    for span in spans(len(rows), _CHUNK_ROWS):
+        projections[span] = torch.tensor(rows[span]).float() @ directions
+    return projections
