@@ -254,3 +254,4 @@ def test_knowing_the_detector_beats_it_more_often_than_pgd_does(study, form):
     assert (attacked.short() - images).abs().max() <= budget
     assert torch.equal(attacked[~is_fooled], images[~is_fooled])
     assert adaptive_wins > wins(run_attack(PGD(budget / 255), subject, images, seeds).images)[1]
+    assert adaptive_wins >= len(images) / 3

@@ -20,9 +20,9 @@ from bitexp.stability.features import FORMS, compare_with_copies
 from bitexp.threads import spans
 
 # The width of a soft bit's ramp, as a share of the layer's mean absolute value.
-_SOFTNESS = 0.2
+_SOFTNESS = 0.05
 # Steps shrink from the first share of the budget to the last.
-_FIRST_STEP, _LAST_STEP = 0.4, 0.1
+_FIRST_STEP, _LAST_STEP = 0.25, 0.03
 _MOMENTUM = 0.5
 
 
