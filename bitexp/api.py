@@ -1,6 +1,5 @@
 """Sweeps, reports and detectors from Python."""
 
-from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,7 +16,7 @@ from bitexp.settings.recipes import with_recipe
 from bitexp.sweep.driver import run_sweep
 from bitexp.sweep.study import quiet_optuna
 from bitexp.tracking.location import Location
-from bitexp.tracking.reading import find_run, read_run, read_sweep
+from bitexp.tracking.reading import read_sweep
 from bitexp.tracking.runs import log_files
 
 if TYPE_CHECKING:

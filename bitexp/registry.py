@@ -28,7 +28,10 @@ EXPERIMENTS = {
         FiedlerSettings, "bitexp.experiments.fiedler:Fiedler", "bitexp.reports.fiedler"
     ),
     "detect": Registration(
-        DetectSettings, "bitexp.experiments.detect:Detect", "bitexp.reports.detect", "bitexp.serving:write_trial_model"
+        DetectSettings,
+        "bitexp.experiments.detect:Detect",
+        "bitexp.reports.detect",
+        "bitexp.serving:write_trial_model",
     ),
     "compare": Registration(
         CompareSettings, "bitexp.experiments.compare:Compare", "bitexp.reports.compare"

@@ -89,7 +89,8 @@ def write_model(trial: Record, folder: Path, *, bundled: StudiedModel | None = N
         Schema([TensorSpec(np.dtype(np.uint8), (-1, -1, -1, 3))]),
         Schema([ColSpec(kind, name) for name, kind in outputs.items()]),
     )
-    with tempfile.TemporaryDirectory() as scratch:
+    # MLflow warns that there is no input example, which would be a photograph of the user's.
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         (contents := Path(scratch, _CONTENTS)).mkdir()
         if bundled:
             _bundle(bundled, row, contents)
@@ -114,7 +115,7 @@ def _bundle(model: StudiedModel, row: DetectorRow, contents: Path) -> None:
 
         network, example = subject.for_export()
         try:
-            with subject.in_use(), warnings.catch_warnings(action="ignore"):
+            with subject.in_use():
                 mlflow.pytorch.save_model(
                     network,
                     str(contents / "classifier"),
@@ -123,7 +124,9 @@ def _bundle(model: StudiedModel, row: DetectorRow, contents: Path) -> None:
                     pip_requirements=[],
                 )
         except Exception as error:
-            raise InputError(f"the model cannot be exported for serving: {one_line(error)}") from error
+            raise InputError(
+                f"the model cannot be exported for serving: {one_line(error)}"
+            ) from error
         row["model"], row["weights"] = f"{_INSIDE}classifier", None
         return
     if zoo.is_model_folder(name):

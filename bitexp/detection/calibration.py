@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -44,7 +45,7 @@ def held_for_calibration(
 
     Copies of an image go together.
     """
-    distinct = {digests[row] for row in np.flatnonzero(candidates)}
+    distinct = set(compress(digests, candidates))
     count = min(max(round(_HELD_SHARE * len(distinct)), fewest_images(rate)), len(distinct) - keep)
     require_images(max(count, 0), rate)
     held = set(sorted(distinct, key=lambda each: digest(seed, "calibration", each))[:count])

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -57,7 +58,7 @@ class Design:
         if rate is None:
             return np.zeros_like(self.is_test)
         if self.for_calibration.any():
-            require_images(len({self.digests[r] for r in np.flatnonzero(self.for_calibration)}), rate)
+            require_images(len(set(compress(self.digests, self.for_calibration))), rate)
             return self.for_calibration
         candidates = allowed & ~self.is_test
         return held_for_calibration(self.digests, candidates, rate, seed, keep=FEWEST_PAIRS)

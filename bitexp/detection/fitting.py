@@ -66,7 +66,9 @@ class Detection:
                 predictions[rows] = part["prediction"]
             fooled = (part["distance"] > 0) & (part["prediction"] != predictions[rows])
             if version.kind == Kind.ATTACKED:
-                kept[version.name] = fooled if self.design.options.pairs == "fooled" else part["distance"] > 0
+                kept[version.name] = (
+                    fooled if self.design.options.pairs == "fooled" else part["distance"] > 0
+                )
             is_twin = version.kind in (Kind.ATTACKED, Kind.NOISE)
             part.values.update(
                 sources=rows,
@@ -170,7 +172,9 @@ class Detection:
         """Scores one version at a time, and lets go of its large features."""
         parts, scores = [], {name: list[np.ndarray]() for name in fitted}
         for _, part in self._parts(self.design.testing()):
-            results = {id(each): each(part) for each in {id(f): f for f in fitted.values()}.values()}
+            results = {
+                id(each): each(part) for each in {id(f): f for f in fitted.values()}.values()
+            }
             for name, each in fitted.items():
                 scores[name].append(results[id(each)])
             small = {name: array for name, array in part.values.items() if "_drift" not in name}

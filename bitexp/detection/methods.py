@@ -139,7 +139,9 @@ BASELINES = {
     "mahalanobis": Method("Mahalanobis", "latent", _mahalanobis, learns_attacks=False),
     "squeezing": Method("feature squeezing", "squeezing", _squeezing, learns_attacks=False),
     "margin": Method("logit margin", "margin", _margin),
-    "outputs": Method("outputs alone", "squeezing", partial(_stability, "outputs"), is_ablation=True),
+    "outputs": Method(
+        "outputs alone", "squeezing", partial(_stability, "outputs"), is_ablation=True
+    ),
     "floats": Method(
         "float activations", "floats_drift", partial(_stability, "floats"), is_ablation=True
     ),

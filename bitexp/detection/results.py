@@ -104,7 +104,7 @@ class Scored:
         return record
 
     def _false_alarms(self, scores: np.ndarray) -> dict[str, float]:
-        metrics = {}
+        metrics: dict[str, float] = {}
         for kind in (Kind.CLEAN, Kind.NOISE):
             own = scores[self.test["kinds"] == kind]
             metrics |= flagged_share(f"{kind.name.lower()}_flagged", own)

@@ -57,7 +57,9 @@ class Detect(Experiment):
             title=f"{','.join(attacks)} eps={brief(settings.epsilons)} {','.join(inputs.features)}",
             axes={
                 "features": Axis("features", inputs.features, choices=tuple(FEATURES)),
-                "attack": Axis("attacks", (POOLED,) if settings.one_detector else attacks, choices=choices),
+                "attack": Axis(
+                    "attacks", (POOLED,) if settings.one_detector else attacks, choices=choices
+                ),
                 "epsilon": Axis("epsilons", settings.epsilons),
                 **inputs.checkpoints.axes,
             },
@@ -145,7 +147,9 @@ class Detect(Experiment):
             source=[model.spec.name, model.spec.weights],
             features=[quantity.parts() for quantity in task.quantities],
             images=self.split_digests[self.validating],
-            other_images=self.inputs.digests if task.calibration or SUPPLIED in task.attacks else None,
+            other_images=self.inputs.digests
+            if task.calibration or SUPPLIED in task.attacks
+            else None,
             attacks=[
                 {name: variant.parts(0) for name, variant in each.items()}
                 for each in (task.attacks, task.trained_on)
@@ -158,7 +162,11 @@ class Detect(Experiment):
         """The settings of the attack that knows the detector."""
         settings = self.settings
         epsilon = grey_levels(point.get("epsilon", max(settings.epsilons))) / 255
-        return {"epsilon": epsilon, "steps": settings.adaptive_steps, "images": settings.adaptive_images}
+        return {
+            "epsilon": epsilon,
+            "steps": settings.adaptive_steps,
+            "images": settings.adaptive_images,
+        }
 
     def key(self, point: Point) -> str:
         """The model, the images, the attacks, and how the detector is fitted and challenged."""
@@ -202,7 +210,9 @@ class Detect(Experiment):
                 needed[title, variant] |= {picture.digest: picture for picture in pictures}
         groups: dict[tuple[str, str], tuple[list[Variant], list[AnyPicture]]] = {}
         for (title, variant), by_digest in needed.items():
-            entry = groups.setdefault((title, digest(sorted(by_digest))), ([], [*by_digest.values()]))
+            entry = groups.setdefault(
+                (title, digest(sorted(by_digest))), ([], [*by_digest.values()])
+            )
             entry[0].append(variant)
         wanted = list(dict.fromkeys(each for task in tasks for each in task.quantities))
         attacks = {n: self.settings.kind_of(n).images_per_job for n in self.single if n != SUPPLIED}

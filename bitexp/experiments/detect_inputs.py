@@ -19,7 +19,7 @@ from bitexp.store import Store, digest
 
 @dataclass(frozen=True)
 class DetectInputs:
-    """Sources have their top-level labels. ``digests`` identify the supplied and calibration images.
+    """Sources have their top-level labels. ``digests`` identify the other images.
 
     ``features`` are those that were asked for and that the model and the images allow.
     """
@@ -34,12 +34,16 @@ class DetectInputs:
     notes: list[str]
 
     @classmethod
-    def read(cls, settings: DetectSettings, store: Store, *, needs_gradients: bool) -> "DetectInputs":
+    def read(
+        cls, settings: DetectSettings, store: Store, *, needs_gradients: bool
+    ) -> "DetectInputs":
         """Refuses a model that cannot be attacked, and too few images."""
         images, validating = open_images(settings, store), settings.sampler != "grid"
         top_labels = choose_classes(settings.classes, images.classes, settings.seed)
         if settings.selection == "separate" and len(set(top_labels.values())) < 2:
-            raise InputError("--selection separate selects against classes, so it needs two or more")
+            raise InputError(
+                "--selection separate selects against classes, so it needs two or more"
+            )
         automatic = settings.framing == "auto" and bool(settings.adversarial)
         checkpoints = Checkpoints.load(
             settings,
@@ -68,7 +72,9 @@ class DetectInputs:
             if not calibration:
                 raise InputError(f"every image in {settings.calibration} is in the data too")
             digests["calibration"] = digest(sorted(picture.digest for picture in calibration))
-            notes.append(f"Thresholds are set on {len(calibration)} images that are not in the data.")
+            notes.append(
+                f"Thresholds are set on {len(calibration)} images that are not in the data."
+            )
         features = _usable_features(settings, readable)
         return cls(checkpoints, readable, features, splits, supplied, calibration, digests, notes)
 

@@ -33,7 +33,9 @@ class AttackAdaptively:
 
     def run(self, store: Store, progress: Progress) -> None:
         """Stores the attack's result. Each image is kept as it is made."""
-        task = replace(self.task, pipeline=under_lightning(self.task.pipeline, progress, self.units))
+        task = replace(
+            self.task, pipeline=under_lightning(self.task.pipeline, progress, self.units)
+        )
         fitted = store.get_record(self.fitted)
         record = attack_adaptively(
             task, fitted, epsilon=self.epsilon, steps=self.steps, images=self.images

@@ -68,7 +68,7 @@ class SavedDetector:
                 "pass the right file with --weights"
             )
         self._taps = tuple(loaded.subject.choose_taps([f".{name}"])[0] for name in saved["layers"])
-        self._subject = loaded.placed(device, saved["precision"])
+        self._subject = loaded.placed(device, saved["precision"]).for_predictions()
 
     @property
     def detector(self) -> BitDetector | StabilityDetector:
@@ -101,8 +101,7 @@ class SavedDetector:
     def _score_batch(self, levels: Tensor) -> tuple[np.ndarray, np.ndarray]:
         classifier = self._detector.classifier
         if isinstance(classifier, BitDetector):
-            # Any outputs will do for a prediction, probabilities too.
-            reading = self._subject.read(levels, self._taps, outputs=True)
+            reading = self._subject.read(levels, self._taps, logits=True)
             (bits,) = reading.bits.values()
             outputs = torch.as_tensor(reading.logits)
             return classifier.decision_function(bits), outputs.argmax(dim=1).cpu().numpy()
@@ -112,17 +111,24 @@ class SavedDetector:
         samples = Samples({name: array for each in found.values() for name, array in each.items()})
         return self._detector(samples), samples["prediction"]
 
-    def recalibrated(self, images: Any, false_positive_rate: float | None = None) -> "SavedDetector":
+    def recalibrated(
+        self, images: Any, false_positive_rate: float | None = None
+    ) -> "SavedDetector":
         """A copy that flags this share of clean images like these, by default the same share.
 
         The images should be clean, from where it will be used, and not those it was fitted on.
         """
         asked = self.false_positive_rate if false_positive_rate is None else false_positive_rate
         given = {} if asked is None else {"false_positive_rate": asked}
-        rate, clean = DetectorSettings.parse(given).false_positive_rate, LooseImages(images, Store.at())
+        rate, clean = (
+            DetectorSettings.parse(given).false_positive_rate,
+            LooseImages(images, Store.at()),
+        )
         require_images(len(clean.names), rate)
         other = copy.copy(self)
-        other._detector = self._detector.raised(threshold_for(self._score(clean)["score"].to_numpy(), rate))
+        other._detector = self._detector.raised(
+            threshold_for(self._score(clean)["score"].to_numpy(), rate)
+        )
         other._saved = {**self._saved, "false_positive_rate": rate}
         return other
 

@@ -46,9 +46,11 @@ class Adaptive(BudgetedAttack):
     ) -> Tensor:
         """Images that aim to fool the model and to pass the detector."""
         classifier, threshold = self.detector.classifier, self.detector.threshold
-        budget = {"epsilon": self.epsilon, "steps": self.steps}
+        budget: Any = {"epsilon": self.epsilon, "steps": self.steps}
         levels = to_levels(images).cpu()
-        return attack_detector(model, classifier, threshold, self.taps, levels, seeds, **budget) / 255  # type: ignore[arg-type]
+        return (
+            attack_detector(model, classifier, threshold, self.taps, levels, seeds, **budget) / 255
+        )
 
 
 def attack_adaptively(

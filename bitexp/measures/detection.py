@@ -91,7 +91,9 @@ class DetectionTask:
         extra = len(self.calibration)
 
         def rows_of(attacks: Mapping[str, Variant]) -> dict[str, np.ndarray]:
-            return {name: np.array(list(map(v.covers, self.pictures))) for name, v in attacks.items()}
+            return {
+                name: np.array(list(map(v.covers, self.pictures))) for name, v in attacks.items()
+            }
 
         return Design(
             np.array([source.label for source in self.sources] + [""] * extra),

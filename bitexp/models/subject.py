@@ -232,6 +232,13 @@ class Subject:
             head.check(reading.units[head.start], reading.logits)  # type: ignore[arg-type]
         return head
 
+    def for_predictions(self) -> "Subject":
+        """The same model with its outputs taken as they are, probabilities too."""
+        unchecked, result = copy.copy(self), self._probe.result
+        if result is not None:
+            vars(unchecked)["classes"] = max(result[0].numel(), 2)
+        return unchecked
+
     def require_logits(self) -> None:
         """Refuses a model that gives no logits."""
         _ = self.classes

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,6 @@ from bitexp.attacks.robustness import Distances, Outcomes, attack_distances, att
 from bitexp.bits.packed import Bits
 from bitexp.data.framing import Framing
 from bitexp.data.labelled import AnyPicture, load_pixels
-from bitexp.data.scaling import unit_range
 from bitexp.models.layers import Site, Tap
 from bitexp.models.subject import Subject
 from bitexp.pipeline.image_stores import Column, ImageStore
@@ -22,7 +20,6 @@ from bitexp.pipeline.quantities import VERDICT, Quantity, read_quantities
 from bitexp.pipeline.variants import CLEAN, Variant
 from bitexp.stability.changes import HARMLESS
 from bitexp.threads import prefetched, spans
-
 
 Step = Callable[[], None]
 
@@ -37,8 +34,9 @@ def run_in_turn(steps: Iterable[Step], count: int, device: str) -> None:
 class Pipeline:
     """Computes what the ``store`` lacks, and answers from it.
 
-    ``model`` gives the subject in a precision. Variants are made and read in ``precision``;
-    robustness is always measured in float32. ``loop`` runs the steps of a pass, given their number and their device.
+    ``model`` gives the subject in a precision. Variants are made and read in ``precision``, while
+    robustness is always measured in float32. ``loop`` runs the steps of a pass, given their number
+    and their device.
     """
 
     model: Callable[[str], Subject]
@@ -134,7 +132,9 @@ class Pipeline:
 
     def _attacked(self, attack: Attack, pictures: list[AnyPicture], clean: Tensor) -> Tensor:
         """The attack's images, which cost enough to be kept. A failed attack changes nothing."""
-        column = self.store.column("attack", seed=self.seed, precision=self.precision, **attack.parts())
+        column = self.store.column(
+            "attack", seed=self.seed, precision=self.precision, **attack.parts()
+        )
         digests, images = np.array([picture.digest for picture in pictures]), clean.clone()
         is_kept = np.array([digest in column for digest in digests])
         if is_kept.any():

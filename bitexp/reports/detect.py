@@ -6,54 +6,43 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bitexp.analysis.detector_features import FEATURES
-from bitexp.records import NOT_ENOUGH_DATA, Record, Table
+from bitexp.records import Record, Table
+from bitexp.reports import detect_tables as tables
 from bitexp.reports.document import Report, Section
 from bitexp.reports.drawing import legend, line_style, matrix, panels, plain_panel, rdm, wrapped
 from bitexp.reports.origins import bit_maps
-from bitexp.reports.tables import interval, label_of, split_by, varying
+from bitexp.reports.tables import label_of, split_by, varying
 
 HEADLINE = (
-    "attack_success",
-    "svm_accuracy",
-    "svm_auroc",
-    "latent_auroc",
-    "noise_flagged",
-    "clean_flagged",
+    *("attack_success", "svm_caught", "adaptive_evasion_rate", "svm_accuracy", "svm_auroc"),
+    *("latent_auroc", "noise_flagged", "clean_flagged"),
 )
-_METHODS = {name: features.title for name, features in FEATURES.items()}
 _MEASURES = {
-    "accuracy": "Table 2. Accuracy",
-    "auroc": "Table 3. AUROC",
-    "aupr": "Area under the precision-recall curve",
-    "tpr_at_5": "True-positive rate at 5% false positives",
+    "accuracy": ("table2", "Table 2. Accuracy"),
+    "auroc": ("table3", "Table 3. AUROC"),
+    "aupr": ("", "Area under the precision-recall curve"),
+    "tpr_at_5": ("", "True-positive rate at 5% false positives"),
 }
 _CONTROL = (
-    "attack_success",
-    "noise_success",
-    "median_l2",
-    "train_pairs",
-    "test_pairs",
-    "clean_flagged",
-    "noise_flagged",
-    "latent_noise_flagged",
-    "evasion_rate",
+    *("attack_success", "noise_success", "median_l2", "train_pairs", "test_pairs"),
+    *("latent_noise_flagged", "evasion_rate"),
 )
 _MOST_DRAWN = 12
 
 
 def roc_curves(axes: Axes, trial: Record) -> None:
     """The ROC curve of the detector and of each baseline."""
-    for index, (method, name) in enumerate(_METHODS.items()):
-        label = f"{name}, {trial.metrics[f'{method}_auroc']:.3f}"
-        axes.plot(*trial.arrays[f"{method}_roc"], label=label, **line_style(index, marker=""))
+    for index, (method, name) in enumerate(tables.TITLES.items()):
+        if f"{method}_roc" in trial.arrays:
+            label = f"{name}, {trial.metrics[f'{method}_auroc']:.3f}"
+            axes.plot(*trial.arrays[f"{method}_roc"], label=label, **line_style(index, marker=""))
     axes.set(xlabel="false-positive rate", ylabel="true-positive rate")
-    legend(axes, loc="best", title="AUROC")
+    legend(axes, loc="lower right", title="AUROC", fontsize=7)
 
 
 def trial_figure(trial: Record) -> Figure | None:
     """The trial's ROC curves, if it had enough pairs for a detector."""
-    if "svm_roc" not in trial.arrays:
+    if "latent_roc" not in trial.arrays:
         return None
     figure, axes = plain_panel()
     roc_curves(axes, trial)
@@ -62,114 +51,102 @@ def trial_figure(trial: Record) -> Figure | None:
 
 
 def report(sweep: Record) -> Report:
-    """The verdicts and the noise control, then the paper's tables and figures."""
+    """What each detector catches and flags, its verdicts, then the paper's tables and figures."""
     trials, result = sweep.children, Report(sweep)
-    names = [*varying(trials, ["weights"]), "attack", "epsilon", *varying(trials, ["layer"])]
-    conditions = split_by(trials, names)
-    scored = {label: each for label, each in conditions.items() if "svm_roc" in each[0].arrays}
-    largest = [(label, max(each, key=lambda t: t.params["k"])) for label, each in scored.items()]
+    names = [*varying(trials, ["weights"]), "attack", "epsilon"]
+    layered = [*names, *varying([trial for trial in trials if "layer" in trial.params], ["layer"])]
+    labelled = {label_of(t, [*varying(trials, ["features"]), *layered, "k"]): t for t in trials}
     for name in HEADLINE:
         if values := [trial.metrics[name] for trial in trials if name in trial.metrics]:
             result.summary.metrics[name] = float(np.mean(values))
-    control = [
-        {"condition": label_of(t, [*names, "k"])} | {n: t.metrics.get(n) for n in _CONTROL}
-        for t in trials
-    ]
-    result.sections = [
-        Section(
-            "verdicts",
-            "Do bits beat the latent embedding?",
-            "The same SVM on each, on the same images. The verdict follows the 95% paired "
-            "bootstrap interval of the difference in accuracy.",
-            table=[_verdict(trial, [*names, "k"]) for trial in trials],
-        ),
-        Section(
-            "control",
-            "Attacks and the noise control",
-            "Noise is the attack's own perturbation with random signs. A detector that flags it "
-            "detects perturbation, not attacks; --negatives clean+noise trains it to pass noise.",
-            table=control,
-        ),
-        *(
-            Section(
-                m,
-                title,
-                "With 95% bootstrap intervals over source images.",
-                table=_table(conditions, m),
-            )
-            for m, title in _MEASURES.items()
-        ),
-    ]
-    result.files = {
-        "table2": result.sections[2].table,
-        "table3": result.sections[3].table,
-        "transfer": sweep.tables["transfer"],
+    result.sections = _findings(sweep, labelled)
+    for measure, (file, title) in _MEASURES.items():
+        table = tables.by_condition(split_by(trials, layered), measure)
+        text = "With 95% bootstrap intervals over source images."
+        result.sections.append(Section(measure, title, text, table=table))
+        result.files |= {file: table} if file else {}
+    result.files["transfer"] = sweep.tables["transfer"]
+    series = split_by(trials, [*varying(trials, ["features"]), *layered])
+    largest = {
+        label: max(each, key=lambda trial: trial.params.get("k", 0))
+        for label, each in series.items()
+        if "latent_roc" in each[0].arrays
     }
-    if drawn := dict(largest[:_MOST_DRAWN]):
-        correlations = [
-            {"condition": label_of(t, [*names, "k"])}
-            | {n: t.metrics.get(f"rdm_{n}") for n in ("pearson", "spearman", "cka")}
-            for each in scored.values()
-            for t in each
-        ]
-        result.sections += [
-            Section("roc", "ROC curves", "At the largest k.", partial(_roc_grid, drawn)),
-            Section(
-                "figure4_rdms",
-                "Figure 4. RDMs of bits and of the latent embedding",
-                "Test images, at the largest k.",
-                partial(_rdm_pairs, drawn),
-                correlations,
-            ),
-        ]
-    if located := {label: t for label, t in drawn.items() if "selected_bits" in t.tables}:
-        text = "At the largest k; each trial's selected_bits.csv lists them."
-        draw = partial(bit_maps, located)
-        result.sections.append(Section("selected_bits", "Where the selected bits lie", text, draw))
+    result.sections += _figures(dict(list(largest.items())[:_MOST_DRAWN]), labelled)
     if len({row["tested_on"] for row in sweep.tables["transfer"]}) > 1:
-        text = (
-            "AUROC of each detector on each attack's test images. transfer.csv has the other "
-            "measures."
-        )
-        result.sections.append(
-            Section(
-                "transfer",
-                "Trained on one attack, tested on another",
-                text,
-                partial(_transfer, sweep.tables["transfer"]),
-            )
-        )
+        text = "AUROC of each detector on each attack's test images. transfer.csv has more."
+        draw = partial(_transfer, sweep.tables["transfer"])
+        title = "Trained on one attack, tested on another"
+        result.sections.append(Section("transfer", title, text, draw))
     return result
 
 
-def _estimate(trial: Record, name: str) -> str:
-    if name not in trial.metrics:
-        return NOT_ENOUGH_DATA
-    return interval(*(trial.metrics[name + end] for end in ("", "_low", "_high")))
-
-
-def _verdict(trial: Record, names: list[str]) -> dict[str, str]:
-    return {
-        "condition": label_of(trial, names),
-        "accuracy, bits minus latent": _estimate(trial, "bits_minus_latent_accuracy"),
-        "AUROC, bits minus latent": _estimate(trial, "bits_minus_latent_auroc"),
-        "verdict": trial.tags.get("bitexp.verdict", NOT_ENOUGH_DATA)
-        + " (leaking)" * ("bitexp.leaking" in trial.tags),
-    }
-
-
-def _table(conditions: dict[str, list[Record]], measure: str) -> Table:
-    baselines = [name for name, each in FEATURES.items() if each.score and measure in each.measures]
+def _findings(sweep: Record, labelled: dict[str, Record]) -> list[Section]:
+    adaptive = (
+        "An attack that knows the detector evades when it fools the model and is not flagged."
+        if any("adaptive_images" in trial.metrics for trial in labelled.values())
+        else "No attack here knows the detector; expect one that does (--adaptive) to beat it."
+    )
+    sections = [
+        Section(
+            "flagged",
+            "What each detector flags",
+            f"Shares of the test images at its threshold, with 95% intervals. {adaptive}",
+            table=tables.flagged(labelled),
+        )
+    ]
+    for number, (label, trial) in enumerate(labelled.items(), 1):
+        if trial.params["attack"] == "all" and "flagged" in trial.tables:
+            title, text = f"Attack by attack: {label}", "The share that each method flags."
+            sections.append(
+                Section(f"by_attack_{number}", title, text, table=tables.by_attack(trial))
+            )
+    control = [
+        {"condition": label} | {name: trial.metrics.get(name) for name in _CONTROL}
+        for label, trial in labelled.items()
+    ]
     return [
-        {"condition": label}
-        | {f"{t.params['k']} bits": _estimate(t, f"svm_{measure}") for t in trials}
-        | {_METHODS[method]: _estimate(trials[0], f"{method}_{measure}") for method in baselines}
-        for label, trials in conditions.items()
+        *sections,
+        Section(
+            "verdicts",
+            "Do bits beat the baselines?",
+            "Each on the same images. A verdict follows the 95% paired bootstrap interval of the "
+            "difference in AUROC.",
+            table=tables.verdicts(labelled),
+        ),
+        Section(
+            "control",
+            "The attacks",
+            "A noise twin is an attack's own perturbation with random signs. A detector that flags "
+            "those detects perturbation, not attacks.",
+            table=control,
+        ),
     ]
 
 
+def _figures(drawn: dict[str, Record], labelled: dict[str, Record]) -> list[Section]:
+    if not drawn:
+        return []
+    sections = [Section("roc", "ROC curves", "At the largest k.", partial(_roc_grid, drawn))]
+    if with_rdms := {label: t for label, t in drawn.items() if "rdm_bits" in t.arrays}:
+        correlations = [
+            {"condition": label}
+            | {name: trial.metrics.get(f"rdm_{name}") for name in ("pearson", "spearman", "cka")}
+            for label, trial in labelled.items()
+            if "rdm_bits" in trial.arrays
+        ]
+        title = "Figure 4. RDMs of bits and of the latent embedding"
+        text, draw = "Test images, at the largest k.", partial(_rdm_pairs, with_rdms)
+        sections.append(Section("figure4_rdms", title, text, draw, correlations))
+    if located := {label: t for label, t in drawn.items() if "selected_bits" in t.tables}:
+        text = "At the largest k; each trial's selected_bits.csv lists them."
+        draw = partial(bit_maps, located)
+        sections.append(Section("selected_bits", "Where the selected bits lie", text, draw))
+    return sections
+
+
 def _roc_grid(trials: dict[str, Record]) -> Figure:
-    figure, axes = panels(len(trials))
+    figure, axes = panels(len(trials), size=(3.6, 3.2))
     for each, (label, trial) in zip(axes, trials.items(), strict=True):
         roc_curves(each, trial)
         each.set_title(wrapped(label, 40))
@@ -191,7 +168,7 @@ def _transfer(rows: Table) -> Figure:
     matrices: dict[str, dict[tuple[str, str], float]] = {}
     for row in rows:
         title = ", ".join(
-            f"{name} {row[name]}" for name in ("weights", "layer", "k") if name in row
+            f"{name} {row[name]}" for name in ("weights", "features", "layer", "k") if name in row
         )
         matrices.setdefault(title, {})[row["trained_on"], row["tested_on"]] = row["auroc"]
     side = 2.2 + 0.35 * len({row["tested_on"] for row in rows})

@@ -97,8 +97,8 @@ class DetectSettings(ImageSettings, ModelSettings, AttackSettings, DetectorSetti
     """Fit one detector for all attacks and epsilons, and log it as a model that stands alone."""
     adaptive: bool = False
     """Also attack each detector with an attack that knows it."""
-    adaptive_steps: Count = 20
-    """Steps of that attack."""
+    adaptive_steps: Count = 40
+    """Steps of that attack, at most. It stops for an image once it has won."""
     adaptive_images: Count = 100
     """How many test images it attacks, at most."""
     selection: Literal["shared", "separate"] = "shared"

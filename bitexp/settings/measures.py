@@ -49,7 +49,7 @@ MEASURES = {
     "detection": MeasureKind(
         "bitexp.measures.detection",
         ("epsilons", "layers", "k", "features", "negatives", "threshold", "false_positive_rate"),
-        ("svm_auroc", "latent_auroc", "noise_flagged"),
+        ("latent_auroc", "svm_auroc", "svm_caught", "noise_flagged"),
         "bitexp.reports.analysis:detection_section",
     ),
     "smearing": MeasureKind(

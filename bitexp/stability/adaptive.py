@@ -6,11 +6,13 @@ smooth stand-ins for the bits and for JPEG (Athalye et al. 2018).
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bitexp.attacks.base import grey_levels, log_odds_against, uniform_noise
+from bitexp.bits.detector import BitDetector
 from bitexp.errors import InputError
 from bitexp.models.layers import Tap
 from bitexp.models.subject import Subject
@@ -28,7 +30,7 @@ _MOMENTUM = 0.5
 
 def attack_detector(
     subject: Subject,
-    detector: StabilityDetector,
+    detector: StabilityDetector | BitDetector,
     threshold: float,
     taps: Sequence[Tap],
     images: Tensor,
@@ -46,15 +48,42 @@ def attack_detector(
         raise InputError(f"an attack needs at least one step, got {steps}")
     levels, budget = as_levels(images).cpu(), grey_levels(epsilon)
     with subject.in_use(), torch.inference_mode(False), torch.enable_grad():
-        attacked, target = torch.empty_like(images), _Target(subject, detector, taps)
+        attacked, target = torch.empty_like(images), _target(subject, detector, taps)
         subject.require_gradients()
         for span in spans(len(images), subject.batch_size):
             attacked[span] = _search(target, threshold, levels[span], seeds[span], budget, steps)
     return attacked
 
 
-class _Target:
-    """The model and the detector together."""
+def _target(
+    subject: Subject, detector: StabilityDetector | BitDetector, taps: Sequence[Tap]
+) -> "_Target":
+    if isinstance(detector, BitDetector):
+        return _SelectedTarget(subject, detector, taps[0])
+    return _StabilityTarget(subject, detector, taps)
+
+
+class _SelectedTarget:
+    """The model and an SVM on one layer's selected bits."""
+
+    def __init__(self, subject: Subject, detector: BitDetector, tap: Tap) -> None:
+        self.subject, self._detector, self._tap = subject, detector, tap
+
+    def judge(self, levels: Tensor) -> tuple[Tensor, Tensor]:
+        """The exact logits and scores, with smooth gradients."""
+        detector, chosen = self._detector, []
+
+        def see(_: Tap, values: Tensor) -> None:
+            chosen.append(values.flatten(1)[:, None, detector.columns_].cpu().double())
+
+        logits: Any = self.subject.watch(levels / 255, [self._tap], see).logits
+        smooth = _soft_bits(chosen[0])
+        bits = ((chosen[0] > 0) + (smooth - smooth.detach()))[:, 0]
+        return logits.cpu().float(), bits @ torch.tensor(detector.coef_[0]) + detector.intercept_[0]
+
+
+class _StabilityTarget:
+    """The model and a stability detector."""
 
     def __init__(self, subject: Subject, detector: StabilityDetector, taps: Sequence[Tap]) -> None:
         self.subject, self._detector = subject, detector
@@ -72,6 +101,9 @@ class _Target:
             features[f"{form}_{part}"] = exact + (smooth - smooth.detach())
         logits: Tensor = reading.logits  # type: ignore[assignment]
         return logits.cpu().float(), self._detector.score_tensors(features)
+
+
+_Target = _SelectedTarget | _StabilityTarget
 
 
 def _soft_bits(values: Tensor) -> Tensor:

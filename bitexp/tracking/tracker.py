@@ -143,7 +143,9 @@ class Tracker:
                 )
         logged = self._logged(self.experiment_id, "bitexp.key", trial.key)
         tags = {"bitexp.level": "trial", "mlflow.parentRunId": self.run_id}
-        trial.run_id = logged.get(trial.key) or self.log_run(self.experiment_id, trial, tags, *files)
+        trial.run_id = logged.get(trial.key) or self.log_run(
+            self.experiment_id, trial, tags, *files
+        )
 
     def log_run(
         self, experiment_id: str, record: Record, tags: dict[str, str], *files: Files
