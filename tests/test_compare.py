@@ -12,6 +12,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 from support import WNIDS, artifact, cached, fitted, flags, mlp, runs
 from torch import nn
+from torch.nn.utils import prune
 
 import bitexp
 from bitexp.analysis.labels import output_positions
@@ -77,7 +78,14 @@ def backbones():
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.Dinov2Config(**sizes, image_size=28, patch_size=7, num_channels=1)
     resnet = timm.create_model("test_resnet", in_chans=1, num_classes=0)
-    return transformers.Dinov2Model(config).eval(), resnet.eval()
+    cut = nn.Sequential(*list(timm.create_model("test_resnet", in_chans=1).children())[:-1])
+    mobile = timm.create_model("lcnet_035", in_chans=1)
+    mobile.classifier = nn.Sequential(nn.Dropout(), nn.Identity())
+    for layer in mobile.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight)
+    found = transformers.Dinov2Model(config), resnet, nn.Sequential(resnet), cut, mobile
+    return [model.eval() for model in found]
 
 
 def test_a_backbone_gets_the_measures_that_need_no_logits(pixels, digits):
@@ -161,3 +169,30 @@ def test_published_models_keep_their_own_preprocessing(client, real_data, capsys
         False,
     ]
     assert all("probe_accuracy" in metrics for metrics in found.values())
+
+
+class Unusual(nn.Module):
+    """Takes its channels last, has a pruned layer, and returns two unnamed tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.head = nn.Linear(3, 30), nn.Linear(30, 3)
+        prune.l1_unstructured(self.hidden, "weight", 0.2)
+
+    def forward(self, x):
+        features = self.hidden(x).relu().mean(dim=(1, 2))
+        return self.head(features), features
+
+
+def test_an_unusual_module_is_compared_on_the_measures_that_apply(client):
+    model, labels = Unusual(), torch.arange(60) % 3
+    data = torch.utils.data.TensorDataset(
+        torch.eye(3)[labels, None, None] * torch.rand(60, 8, 8, 3), labels
+    )
+    torch.save(model.state_dict(), "own.pt")
+    options = {"measures": "smearing,accuracy", "units": 4}
+    table = bitexp.compare_sweep(
+        models=model, weights="own.pt", data=data, quiet=True, **options
+    ).table
+    assert "accuracy skipped: the model must return logits" in table["notes"][0]
+    assert table["smearing"][0] == bitexp.analyse_model(model, data, **options).metrics["smearing"]

@@ -9,13 +9,14 @@ import mlflow
 import numpy as np
 import pandas as pd
 import pytest
+import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support import WNIDS, artifact, flags, runs
 from torch import nn
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Subset, TensorDataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
@@ -72,6 +73,9 @@ FORMS = {
     "data set": TensorDataset,
     "shuffling loader": lambda *d: DataLoader(TensorDataset(*d), 7, shuffle=True, drop_last=True),
     "loader of dictionaries": lambda *d: DataLoader(dictionaries(*d), 50),
+    "shuffling batch sampler": lambda *d: DataLoader(
+        TensorDataset(*d), batch_sampler=BatchSampler(RandomSampler(d[0]), 8, True)
+    ),
     "generator of batches": lambda x, y: zip(x.split(9), y.split(9), strict=True),
     "one-hot labels": lambda x, y: TensorDataset(x, nn.functional.one_hot(y)),
     "Hugging Face": hugging_face,
@@ -105,6 +109,8 @@ def test_normalised_inputs_give_the_numbers_of_plain_ones(cnn, data, expected):
         bitexp.fgsm_accuracy(model, loader, epsilons=[0.1])
     with pytest.raises(bitexp.InputError, match="none of their values is negative"):
         bitexp.analyse_model(model, *data, **SCALING)
+    with pytest.raises(bitexp.InputError, match="none of their values is negative"):
+        bitexp.fgsm_accuracy(model, *data, [0.1], **SCALING)
 
 
 def test_a_data_module_brings_its_split_and_is_left_as_it_was(cnn, data):
@@ -173,6 +179,59 @@ def test_the_command_reads_a_hugging_face_set(client, small_model, data):
     options = small_model | {"data": "hf:saved", "groups": "a,b", "layers": "last", "k": 20}
     assert main(["fiedler", *flags(options)]) == 0
     assert runs(client, "trial")[0].data.metrics["fiedler_accuracy"] == 1
+
+
+def test_a_loader_whose_shuffling_cannot_be_undone_must_bring_its_labels(cnn, data, expected):
+    loader = type("Own", (DataLoader,), {})(TensorDataset(*data), 8, shuffle=True)
+    assert bitexp.fgsm_accuracy(cnn, loader, epsilons=[0.1]) == expected["robustness"]
+    with pytest.raises(bitexp.InputError, match="shuffles"):
+        bitexp.fgsm_accuracy(cnn, loader, data[1], [0.1])
+    with pytest.raises(bitexp.InputError, match="shuffles"):
+        bitexp.extract_bits(cnn, loader)
+
+
+def test_a_live_timm_model_prepares_pictures_of_any_size_and_mode(data):
+    model = timm.create_model("test_efficientnet").eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    grey = hugging_face(*data)[:6]["image"]
+    pictures = [grey[0], *(p.convert("RGB").resize((30 + i, 40)) for i, p in enumerate(grey[1:]))]
+    inputs = torch.stack([transform(picture.convert("RGB")) for picture in pictures])
+    found, right = (bitexp.extract_bits(model, each, 1) for each in (pictures, inputs))
+    assert np.array_equal(*found.values(), *right.values())
+    record = bitexp.analyse_model(model, pictures, model(inputs).argmax(1), measures="accuracy")
+    assert record.metrics["accuracy"] == 1
+
+
+def test_a_grey_picture_among_coloured_ones_is_coloured(data):
+    model = nn.Sequential(nn.Conv2d(3, 4, 7, 7), nn.ReLU(), nn.Flatten(), nn.Linear(64, 10))
+    grey = hugging_face(*data)[:]["image"]
+    mixed = [grey[0], *(picture.convert("RGB") for picture in grey[1:])]
+    found = bitexp.analyse_model(model, mixed, data[1], measures="h_c").metrics["h_c"]
+    assert found == pytest.approx(
+        bitexp.hessian_correlation(model, data[0].expand(-1, 3, -1, -1), data[1])
+    )
+
+
+def test_sides_that_number_their_classes_differently_and_masks_of_test_rows(cnn, data):
+    def side(rows, digits):
+        own = TensorDataset(data[0][rows], torch.tensor([digits.index(d) for d in data[1][rows]]))
+        own.classes = [["zero", "one", "two"][digit] for digit in digits]
+        return own
+
+    is_test = (torch.arange(120) >= 60) & ((data[1] == 0) | (data[1] == 2))
+    is_train = (torch.arange(120) < 60) & (data[1] < 3)
+    sides = {"train": side(is_train, [0, 1, 2]), "val": side(is_test, [0, 2])}
+    found = bitexp.analyse_model(cnn, sides, measures="accuracy,h_c").metrics
+    used = is_train | is_test
+    options = {"test_rows": is_test[used], "measures": "accuracy,h_c"}
+    assert found == bitexp.analyse_model(cnn, data[0][used], data[1][used], **options).metrics
+    assert found["accuracy_images"] == is_test.sum() and found["accuracy"] > 0.8
+
+
+def test_a_data_module_without_validation_data_gives_its_test_data(cnn, data, expected):
+    module = pl.LightningDataModule.from_datasets(TensorDataset(*data), None, TensorDataset(*data))
+    module.val_dataloader = lambda: None
+    assert bitexp.fgsm_accuracy(cnn, module, epsilons=[0.1]) == expected["robustness"]
 
 
 def failing():

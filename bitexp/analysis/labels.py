@@ -80,7 +80,7 @@ def label_mismatch(labels: np.ndarray, predictions: np.ndarray) -> str | None:
     return (
         f"the labels are not in the order of the model's outputs: label {classes[row]} mostly gets "
         f"output {chosen[column]}, and the balanced accuracy of {as_they_are:.2f} would be "
-        f"{renamed:.2f} in another order; renumber the labels, or set class_names"
+        f"{renamed:.2f} in another order; renumber the labels to match"
     )
 
 
@@ -96,5 +96,5 @@ def doubts(labels: np.ndarray, predictions: np.ndarray) -> list[str]:
         return []
     return [
         "The model's accuracy is no better than chance: it is untrained, or its classes or its "
-        "preprocessing are not those of these images."
+        "preprocessing are not those of these images, or it has no head."
     ]

@@ -64,6 +64,7 @@ class HeldPicture:
     place: np.ndarray | tuple[Spool, int] = field(compare=False)
     rounded: bool = False
     transposed: bool = False
+    coloured: bool = False
 
     def in_eight_bits(self) -> "HeldPicture":
         """The image rounded to grey levels, as its attacked twins are."""
@@ -85,6 +86,8 @@ class HeldPicture:
             pixels = pixels.reshape(self.shape)
         if self.transposed:
             pixels = pixels.transpose(2, 0, 1)
+        if self.coloured:
+            pixels = pixels.repeat(3, axis=0)
         if self.rounded:
             pixels = to_levels(torch.from_numpy(pixels)).numpy()
         return pixels if framing is None else framed(torch.from_numpy(pixels), framing).numpy()
@@ -113,13 +116,14 @@ def framed(image: Tensor | Image.Image, framing: Framing) -> Tensor:
 class HeldImages:
     """A stream's images with their labels.
 
-    ``are_floats`` says that they came as a model's inputs, and not as pictures or grey levels.
+    They came as a model's inputs if they ``are_floats``, else as pictures or as grey levels.
     """
 
     pictures: list[HeldPicture] = field(default_factory=list)
     labels: list = field(default_factory=list)
     class_names: list[str] | None = None
     are_floats: bool = False
+    are_pictures: bool = False
 
 
 def hold(
@@ -141,6 +145,7 @@ def hold(
     for batch in stream.batches:
         labels = batch.labels or [None] * len(batch.images)
         index = 0
+        held.are_pictures |= isinstance(batch.images[0], Image.Image)
         for inputs in _pieces(batch):
             if inputs.is_floating_point():
                 held.are_floats, least = True, min(least, float(inputs.min()))
@@ -152,7 +157,7 @@ def hold(
                     held.pictures.append(_picture(name, pixels, spool))
                     held.labels.append(label)
                 index, row = index + 1, row + 1
-    _check_was_normalised(scaling, least)
+    scaling.check_was_applied(least)
     return held
 
 
@@ -190,12 +195,3 @@ def _picture(name: str, pixels: np.ndarray, spool: Spool | None) -> HeldPicture:
     digest = digest_bytes(str(planes.shape).encode(), np.ascontiguousarray(planes))
     place = (spool, spool.append(pixels)) if spool else pixels
     return HeldPicture(name, digest, pixels.shape, pixels.dtype.name, place)
-
-
-def _check_was_normalised(scaling: Scaling, least: float) -> None:
-    """Taking the mean away leaves something negative, unless no pixel at all is darker."""
-    if 0 <= least < math.inf and min(scaling.mean) > 0:
-        raise InputError(
-            "mean and std say how the images were normalised, but none of their values is "
-            "negative; normalise them, or pass them as 8-bit grey levels (uint8)"
-        )

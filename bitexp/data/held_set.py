@@ -40,6 +40,12 @@ class HeldSet:
             for stream, name in zip(streams, names, strict=True)
         ]
         shapes = {picture.shape for side in self._sides for picture in side.pictures}
+        self.are_pictures = any(side.are_pictures for side in self._sides)
+        if self.are_pictures and len(shapes) == 2 and len({shape[1:] for shape in shapes}) == 1:
+            # Sets of photographs hold a few grey ones.
+            shapes = {max(shapes)}
+            for side in self._sides:
+                side.pictures = [replace(p, coloured=p.shape[0] == 1) for p in side.pictures]
         self.shape = min(shapes) if len(shapes) == 1 else None
         self.are_floats = any(side.are_floats for side in self._sides)
         self.numbers: dict[str, int] = {}
@@ -66,7 +72,9 @@ class HeldSet:
                 name_of[label] = (
                     names[number] if names and 0 <= number < len(names) else str(number)
                 )
-                self.numbers[name_of[label]] = number
+                # A test side that lacks a class numbers the rest differently. Training's stand.
+                if side.class_names in (None, self._sides[0].class_names):
+                    self.numbers[name_of[label]] = number
         return [name_of[label] for label in side.labels]
 
     def sources(

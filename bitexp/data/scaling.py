@@ -1,5 +1,6 @@
 """Between pixels in [0, 1] and the values that a model takes, with one rule for their range."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -48,6 +49,14 @@ class Scaling:
         if not (least >= -_ROUNDING and most <= 1 + _ROUNDING):
             raise InputError(self._out_of_range(inputs, least, most))
         return pixels if least >= 0 and most <= 1 else pixels.clamp(0, 1)
+
+    def check_was_applied(self, least: float) -> None:
+        """Taking the mean away leaves some value negative, unless no pixel at all is darker."""
+        if 0 <= least < math.inf and min(self.mean) > 0:
+            raise InputError(
+                "mean and std say how the images were normalised, but none of their values is "
+                "negative; normalise them, or pass them as 8-bit grey levels (uint8)"
+            )
 
     def _out_of_range(self, inputs: Tensor, least: float, most: float) -> str:
         if not inputs.isfinite().all():

@@ -53,42 +53,41 @@ def _from_hugging_face(name: str) -> Any:
 
 def _loaders(module: Any) -> dict[str, Any]:
     """A data module's loaders. One that is set up is not set up again, which could split anew."""
-    try:
-        return _defined_loaders(module)
-    except (AttributeError, TypeError, LookupError, AssertionError):
-        module = copy.copy(module)
+    loaders, spare = {}, None
+    for side in ("train", "val", "test", "predict"):
+        # Lightning's own methods only raise.
+        if getattr(module, f"{side}_dataloader").__module__.endswith("core.hooks"):
+            continue
+        try:
+            loader = _loader(spare or module, side)
+        except (AttributeError, TypeError, LookupError, AssertionError):
+            spare = spare or copy.copy(module)
+            loader = _after_setting_up(spare, side)
+        if loader is not None:
+            loaders[side] = loader
+            if side != "train":
+                break
+    return loaders
+
+
+def _loader(module: Any, side: str) -> Any:
+    loader = getattr(module, f"{side}_dataloader")()
+    if loader is None or (isinstance(loader, list) and not loader):
+        return None
+    if getattr(loader := single_loader(loader), "dataset", loader) is None:
+        raise AttributeError(f"its {side} data is None")
+    return loader
+
+
+def _after_setting_up(module: Any, side: str) -> Any:
     try:
         module.prepare_data()
-        for stage in dict.fromkeys(map(_stage_of, _defined_sides(module))):
-            module.setup(stage)
-        return _defined_loaders(module)
+        module.setup("fit" if side in ("train", "val") else side)
+        return _loader(module, side)
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(f"the data module cannot be set up: {one_line(error)}") from error
-
-
-def _stage_of(side: str) -> str:
-    return "fit" if side in ("train", "val") else side
-
-
-def _defined_sides(module: Any) -> list[str]:
-    """Training and the first other side that the module gives a loader for."""
-    sides = [
-        side
-        for side in ("train", "val", "test", "predict")
-        # Lightning's own methods only raise.
-        if not getattr(module, f"{side}_dataloader").__module__.endswith("core.hooks")
-    ]
-    return sides[: 2 if "train" in sides else 1]
-
-
-def _defined_loaders(module: Any) -> dict[str, Any]:
-    loaders = {}
-    for side in _defined_sides(module):
-        loader = single_loader(getattr(module, f"{side}_dataloader")())
-        if getattr(loader, "dataset", loader) is None:
-            raise AttributeError(f"its {side} data is None")
-        loaders[side] = loader
-    return loaders
 
 
 def single_loader(loaders: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,8 +12,8 @@ from bitexp.data.items import LABEL_KEYS, as_image, as_labels, as_values, unpack
 from bitexp.errors import InputError, one_line
 
 _ITEMS_AT_ONCE = 16
-_SHUFFLING = (
-    *(torch_data.RandomSampler, torch_data.SubsetRandomSampler),
+_OVER_EVERY_ROW = (
+    torch_data.RandomSampler,
     *(torch_data.WeightedRandomSampler, torch_data.DistributedSampler),
 )
 
@@ -36,8 +36,11 @@ class Stream:
     in_memory: bool = False
 
 
-def open_stream(data: Any, labels: Any = None) -> Stream:
-    """The data's images in order. ``labels``, if given, replace any of its own."""
+def open_stream(data: Any, labels: Any = None, *, needs_order: bool = False) -> Stream:
+    """The data's images in order. ``labels``, if given, replace any of its own.
+
+    With those, or if it ``needs_order``, a loader that shuffles and cannot be rebuilt is refused.
+    """
     if isinstance(data, str | bytes) or not hasattr(data, "__getitem__") | hasattr(
         data, "__iter__"
     ):
@@ -56,6 +59,11 @@ def open_stream(data: Any, labels: Any = None) -> Stream:
     dataset, rows = data, None
     if isinstance(data, torch_data.DataLoader):
         dataset, rows = data.dataset, _rows_of(data)
+        if rows is None and _shuffles(data) and (needs_order or labels is not None):
+            raise InputError(
+                f"this {type(data).__name__} shuffles, so its rows would match no labels; turn "
+                "that off, or give its data set"
+            )
         batches = _loader_batches(data, rows)
     else:
         batches = _item_batches(data)
@@ -67,14 +75,19 @@ def open_stream(data: Any, labels: Any = None) -> Stream:
 def _rows_of(loader: torch_data.DataLoader) -> list[int] | None:
     """The rows of its data set that a plain loader gives, each once, and not shuffled."""
     is_iterable = isinstance(loader.dataset, torch_data.IterableDataset)
-    if type(loader) is not torch_data.DataLoader or is_iterable or loader.batch_size is None:
+    if type(loader) is not torch_data.DataLoader or is_iterable or loader.batch_sampler is None:
         return None
-    sampler: Any = loader.sampler
-    if isinstance(sampler, torch_data.SubsetRandomSampler):
-        return sorted(set(map(int, sampler.indices)))
-    if isinstance(sampler, _SHUFFLING):
+    sampler: Any = getattr(loader.batch_sampler, "sampler", None)
+    if isinstance(sampler, list | tuple | range):
+        return list(sampler)
+    if isinstance(sampler, _OVER_EVERY_ROW):
         return list(range(len(loader.dataset)))  # type: ignore[arg-type]
-    return list(sampler)
+    rows = chain.from_iterable(loader.batch_sampler) if sampler is None else sampler
+    return sorted(set(map(int, rows)))
+
+
+def _shuffles(loader: torch_data.DataLoader) -> bool:
+    return isinstance(loader.sampler, (*_OVER_EVERY_ROW, torch_data.SubsetRandomSampler))
 
 
 def _loader_batches(loader: torch_data.DataLoader, rows: list[int] | None) -> Iterator[Batch]:
@@ -82,7 +95,7 @@ def _loader_batches(loader: torch_data.DataLoader, rows: list[int] | None) -> It
         # A loader of our own leaves the user's generator and workers as they are.
         loader = torch_data.DataLoader(
             loader.dataset,
-            loader.batch_size,
+            loader.batch_size or _ITEMS_AT_ONCE,
             sampler=rows,
             num_workers=loader.num_workers,
             collate_fn=loader.collate_fn,

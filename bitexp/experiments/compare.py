@@ -86,7 +86,7 @@ class Compare(Experiment):
         contenders = {}
         for label, (model, weights) in entries.items():
             published = is_published(model, weights)
-            preprocessing = preprocessing_for(settings, images, published=published)
+            preprocessing = preprocessing_for(settings, images, model, weights)
             if published and not are_all_published:
                 # The settings are there for the models that have no preprocessing of their own.
                 preprocessing = Preprocessing()
@@ -266,12 +266,16 @@ def _outputs(
     numbers = {name: int(name) for name in classes if name.isdecimal()}
     numbers |= images.numbers if isinstance(images, HeldSet) else {}
     try:
+        outputs = subject.classes
+    except NotApplicableError as reason:
+        return str(reason), []
+    try:
         published = model.spec.load().class_names
         return output_positions(
-            classes, subject.classes, numbers=numbers, given=given, published=published
+            classes, outputs, numbers=numbers, given=given, published=published
         ), []
     except NotApplicableError as reason:
-        if subject.is_backbone or len(classes) != subject.classes:
+        if len(classes) != outputs:
             return str(reason), []
     note = "The outputs are taken to be the classes in alphabetical order, as ImageFolder has them."
     return {name: index for index, name in enumerate(sorted(classes))}, [note]

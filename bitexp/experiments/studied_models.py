@@ -72,19 +72,21 @@ def is_published(model: Any, weights: str | None) -> bool:
 
 
 def preprocessing_for(
-    settings: ImageSettings, images: ImageFolder | HeldSet, *, published: bool
+    settings: ImageSettings, images: ImageFolder | HeldSet, model: Any, weights: str | None
 ) -> Preprocessing:
     """What the settings say of a model's inputs.
 
     For a data object, ``mean`` and ``std`` describe the data. A published model then keeps its own,
-    and any other takes the data's floats as they are.
+    and any other takes the data's floats as they are. A live module takes grey levels so too.
     """
     given = Preprocessing(settings.mean, settings.std, settings.height_and_width, settings.resize)
     if not isinstance(images, HeldSet):
         return given
+    published = is_published(model, weights)
     if published and images.are_floats:
         given = replace(given, mean=None, std=None)
-    as_given = images.are_floats and images.shape is not None and not published
+    are_inputs = images.are_floats or not (images.are_pictures or isinstance(model, str))
+    as_given = are_inputs and images.shape is not None and not published
     return replace(given, data_shape=images.shape, as_given=as_given)
 
 
@@ -144,8 +146,8 @@ class Checkpoints:
         as_damagenet: bool = False,
     ) -> "Checkpoints":
         """Loads each in turn. The axes are weights if there are any, layer and k."""
-        published = is_published(settings.model, next(iter(settings.weights), None))
-        preprocessing = preprocessing_for(settings, images, published=published)
+        first = next(iter(settings.weights), None)
+        preprocessing = preprocessing_for(settings, images, settings.model, first)
         models = {
             file: study_model(
                 settings.model, file, preprocessing, settings, store, as_damagenet=as_damagenet

@@ -16,7 +16,7 @@ from bitexp.data.scaling import Scaling
 from bitexp.data.sides import split_data
 from bitexp.data.streams import open_stream
 from bitexp.errors import InputError, NotApplicableError
-from bitexp.functions.streaming import FOLD_FROM, Channels, load_named, scaling_of
+from bitexp.functions.streaming import FOLD_FROM, Channels, scaling_of, with_own_preprocessing
 from bitexp.measures.analysis import Analysis
 from bitexp.models.subject import Subject
 from bitexp.pipeline.image_stores import MemoryImageStore
@@ -99,16 +99,12 @@ class Examples:
     def analysis(self, model: Any) -> Analysis:
         """The analysis of a model, with every input checked and nothing long done yet."""
         framing, published, sources = None, None, self.sources
-        if isinstance(model, str):
-            named = load_named(model)
+        came_as = {"are_floats": self.held.are_floats, "are_pictures": self.held.are_pictures}
+        if named := with_own_preprocessing(model, self.scaling, **came_as):
             subject, framing, published = named.subject, named.framing, named.class_names
         else:
             subject, sources = self._fitted_to(model)
-        outputs: dict[str, int] | str = (
-            "the model is a backbone with no head, so it gives no logits"
-        )
-        if not subject.is_backbone:
-            outputs = self._outputs(subject.classes, published)
+        outputs = self._outputs(subject, published)
         classes = self.held.classes
         if not isinstance(outputs, str):
             classes = sorted(classes, key=outputs.__getitem__)
@@ -144,8 +140,12 @@ class Examples:
         moved = [replace(s, picture=s.picture.with_channels_first()) for s in self.sources]  # type: ignore[union-attr]
         return subject_for(moved), moved
 
-    def _outputs(self, count: int, published: list[str] | None) -> dict[str, int] | str:
+    def _outputs(self, subject: Subject, published: list[str] | None) -> dict[str, int] | str:
         held, given = self.held, _names(self.options)
+        try:
+            count = subject.classes
+        except NotApplicableError as reason:
+            return str(reason)
         try:
             return output_positions(
                 held.classes, count, numbers=held.numbers, given=given, published=published

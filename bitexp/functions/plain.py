@@ -41,7 +41,8 @@ def extract_bits(
     ``all``. Rows follow the data set's order, even if a loader shuffles it.
     """
     wanted = str(layers).split(",") if isinstance(layers, str | int) else layers
-    with streamed(model, images, None, scaling_of(mean, std), as_pixels=False) as data:
+    scaling = scaling_of(mean, std)
+    with streamed(model, images, None, scaling, as_pixels=False, needs_order=True) as data:
         taps = data.subject.choose_taps(wanted)
         kept = {tap: GrowingRows() for tap in taps}
         for batch, _ in data.batches:

@@ -1,12 +1,15 @@
 """Taking a model and data as users give them, one batch at a time."""
 
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
+from PIL import Image
 from torch import Tensor
 
 from bitexp.analysis.labels import output_positions
@@ -18,14 +21,17 @@ from bitexp.data.scaling import Scaling
 from bitexp.data.sides import evaluation_data
 from bitexp.data.streams import Batch, Stream, open_stream
 from bitexp.errors import InputError
+from bitexp.models import zoo
 from bitexp.models.spec import LoadedModel, ModelSpec, Preprocessing, forget_models
 from bitexp.models.subject import Subject
+from bitexp.models.wrappers import unwrapped
 from bitexp.settings.preprocessing import Normalisation
 
 Channels = float | Sequence[float] | None
 
 # Folding costs a few forward passes, which fewer images than this cannot repay.
 FOLD_FROM = 16
+_FEWEST_TO_JUDGE = 4
 
 
 def scaling_of(mean: Channels, std: Channels) -> Scaling:
@@ -36,10 +42,20 @@ def scaling_of(mean: Channels, std: Channels) -> Scaling:
     return Scaling(given.mean or (0.0,), given.std or (1.0,))
 
 
-def load_named(name: str) -> LoadedModel:
-    """A model by name, with its own preprocessing."""
+def with_own_preprocessing(
+    model: Any, scaling: Scaling, *, are_floats: bool, are_pictures: bool
+) -> LoadedModel | None:
+    """A model by name, or a live one that is given pictures and knows how to prepare them.
+
+    Unless it describes floats of the data, a ``scaling`` replaces the model's own.
+    """
+    if not isinstance(model, str) and not (are_pictures and zoo.describe(unwrapped(model)).framing):
+        return None
+    given = Preprocessing()
+    if not (are_floats or scaling.is_identity):
+        given = Preprocessing(scaling.mean, scaling.std)
     try:
-        return ModelSpec.of(name, None, Preprocessing(), "").load()
+        return ModelSpec.of(model, None, given, uuid.uuid4().hex).load()
     finally:
         forget_models()
 
@@ -81,7 +97,13 @@ def _whole_numbers(labels: list | None, outputs: int) -> np.ndarray:
 
 @contextmanager
 def streamed(
-    model: Any, data: Any, labels: Any, scaling: Scaling, *, as_pixels: bool
+    model: Any,
+    data: Any,
+    labels: Any,
+    scaling: Scaling,
+    *,
+    as_pixels: bool,
+    needs_order: bool = False,
 ) -> Iterator[Streamed]:
     """Opens the data, and readies the model for as long as the context lasts.
 
@@ -89,11 +111,19 @@ def streamed(
     model exactly as they came, whatever their range.
     """
     with own_randomness():
-        stream, named = open_stream(evaluation_data(data), labels), None
-        if isinstance(model, str):
-            named = load_named(model)
-            pixels = with_each_image(stream, scaling.to_pixels).batches
-            framing = named.framing
+        stream = open_stream(evaluation_data(data), labels, needs_order=needs_order)
+        first = next(stream.batches)
+        stream = replace(stream, batches=chain([first], stream.batches))
+        are_pictures = isinstance(first.images[0], Image.Image)
+        are_floats = not are_pictures and first.images[0].is_floating_point()
+        named = with_own_preprocessing(
+            model, scaling, are_floats=are_floats, are_pictures=are_pictures
+        )
+        # A few images may all be brighter than the mean, but a batch of them hardly is.
+        if are_floats and (named or as_pixels) and len(first.images) >= _FEWEST_TO_JUDGE:
+            scaling.check_was_applied(min(float(image.min()) for image in first.images[:FOLD_FROM]))
+        if named:
+            pixels, framing = with_each_image(stream, scaling.to_pixels).batches, named.framing
             batches = stacked(pixels, partial(framed, framing=framing) if framing else None)
             subject = named.subject
         else:

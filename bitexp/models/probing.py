@@ -14,7 +14,10 @@ from bitexp.models.tracing import Call, Tracer
 from bitexp.models.wrappers import fixed_batch_size, main_output
 
 _RANDOM_ABOVE, _BATCH_DEPENDENT_ABOVE = 1e-3, 0.02
-_SHAPE_WORDS = ("shape", "size", "dim", "channel", "height", "width", "guard failed", "unpack")
+_SHAPE_WORDS = (
+    *("shape", "size", "dim", "channel", "height", "width"),
+    *("guard failed", "unpack", "expected input"),
+)
 
 
 class BatchAxis(NamedTuple):

@@ -20,7 +20,7 @@ from bitexp.models.folding import LinearAsConvolution, folded, has_token_layers
 from bitexp.models.head import Head, find_head
 from bitexp.models.host import plain_arithmetic
 from bitexp.models.layer_names import choose_site, choose_taps, deepest
-from bitexp.models.layers import Site, Tap, find_latent, find_taps
+from bitexp.models.layers import Site, Tap, ends_in_features, find_latent, find_taps
 from bitexp.models.probing import Probe, probe
 from bitexp.models.readings import Reader, Reading
 from bitexp.store import digest
@@ -36,6 +36,14 @@ def _as_given(images: Tensor) -> Tensor:
 
 def _channels_first(images: Tensor) -> Tensor:
     return images.permute(0, 3, 1, 2)
+
+
+def _channels_last(images: Tensor) -> Tensor:
+    return images.permute(0, 2, 3, 1)
+
+
+def _without_a_channel(images: Tensor) -> Tensor:
+    return images[:, 0]
 
 
 def _with_a_channel(images: Tensor) -> Tensor:
@@ -88,6 +96,8 @@ class Subject:
             arrangements.append(_with_a_channel)
         if example.ndim > 2 and _takes_rows(self._network, self._image_values):
             arrangements.append(_flattened)
+        if example.ndim == 4 and example.shape[1] <= 4:
+            arrangements += [_channels_last, *[_without_a_channel] * (example.shape[1] == 1)]
         for self._arrange in arrangements:
             try:
                 return probe(self._network, self._inputs(example))
@@ -182,11 +192,10 @@ class Subject:
     @cached_property
     def is_backbone(self) -> bool:
         """Whether the model gives an embedding where a classifier gives logits."""
-        output, result = self._probe.output, self._probe.result
-        ends_in_weights = bool(output and output.operation in ("linear", "log_softmax"))
+        result, was_removed = self._probe.result, wrappers.head_was_removed(self._network)
         return (
             self._probe.is_embedding
-            or (wrappers.head_was_removed(self._network) and not ends_in_weights)
+            or ends_in_features(self._probe, head_was_removed=was_removed)
             or (result is not None and sum(side > 1 for side in result.shape[1:]) > 1)
         )
 
@@ -197,7 +206,7 @@ class Subject:
         if self.is_backbone:
             raise NotApplicableError("the model is a backbone with no head, so it gives no logits")
         if result is None or not result.is_floating_point():
-            raise InputError(
+            raise NotApplicableError(
                 "the model must return logits of shape (images, classes): as one tensor, or under "
                 "the name 'logits'"
             )

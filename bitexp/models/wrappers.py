@@ -56,8 +56,11 @@ def fixed_batch_size(network: nn.Module) -> int | None:
 
 def copy_of(network: nn.Module) -> nn.Module:
     """A frozen copy that gradients can pass through, even if it is made in inference mode."""
+    # Pruning and weight norm keep a computed weight, which deepcopy refuses.
+    held = (value for module in network.modules() for value in vars(module).values())
+    computed = {id(v): v.detach() for v in held if isinstance(v, Tensor) and not v.is_leaf}
     with torch.inference_mode(False):
-        return copy.deepcopy(network).requires_grad_(False)
+        return copy.deepcopy(network, computed).requires_grad_(False)
 
 
 def _do_nothing(*_: Any, **__: Any) -> None:
@@ -122,8 +125,15 @@ def main_output(outputs: Any) -> tuple[Tensor | None, bool]:
 
 
 def head_was_removed(network: nn.Module) -> bool:
-    """Whether the network has no classes in timm's way, or has ``nn.Identity`` for its head."""
-    heads = [child for name, child in network.named_children() if name in _HEAD_NAMES]
-    return getattr(network, "num_classes", None) == 0 or any(
-        isinstance(head, nn.Identity) for head in heads
+    """Whether some part has no classes in timm's way, or a head that ends in ``nn.Identity``."""
+    return any(
+        getattr(module, "num_classes", None) == 0
+        or (path.rpartition(".")[2] in _HEAD_NAMES and _ends_in_identity(module))
+        for path, module in network.named_modules()
     )
+
+
+def _ends_in_identity(head: nn.Module) -> bool:
+    while isinstance(head, nn.Sequential) and len(head):
+        head = head[-1]
+    return isinstance(head, nn.Identity)

@@ -1,5 +1,6 @@
 """Settings of the experiments on photographs."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import model_validator
@@ -120,7 +121,16 @@ class CompareSettings(ImageSettings, MeasureOptions):
     cka_images: Count = 1000
     """CKA uses the test images, or this many of them, evenly spaced."""
     objective: str = "fiedler_accuracy"
-    """The trial metric that Optuna records."""
+    """The trial metric that Optuna records. Without the measure fiedler, the first measure's."""
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """The default objective is one that is measured."""
+        settings = super().parse(values)
+        if "objective" in values or "fiedler" in settings.measures:
+            return settings
+        first = settings.measures[0]
+        return settings.model_copy(update={"objective": MEASURES[first].metrics[0]})
 
     def typed_value(self, name: str) -> str:
         """Models are shown by their labels, or else by their names or classes."""
@@ -132,8 +142,8 @@ class CompareSettings(ImageSettings, MeasureOptions):
     def _weights_have_their_models(self) -> Self:
         if self.sampler != "grid":
             raise ValueError("compare measures every model, so it has nothing to search")
-        if not self.models:
-            raise ValueError("models: name at least one")
+        if not (self.models and self.measures):
+            raise ValueError("name at least one model and one measure")
         if len(self.models) > 1 and len(self.weights) not in (0, len(self.models)):
             raise ValueError(
                 f"there are {len(self.models)} models and {len(self.weights)} weights; give one "

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from bitexp.errors import unknown
 from bitexp.settings.base import Seed, Settings
@@ -97,6 +97,16 @@ class MeasureOptions(Settings):
     """Decides the split and every other draw."""
 
 
+_Row = Annotated[Whole, Field(ge=0)]
+
+
+def _rows(value: Any) -> Any:
+    items = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(items, list | tuple) and all(isinstance(item, bool) for item in items):
+        return [row for row, is_test in enumerate(items) if is_test]
+    return value
+
+
 class AnalysisOptions(MeasureOptions, Normalisation):
     """The options of ``analyse_model``, of the evaluator and of the callback."""
 
@@ -104,8 +114,8 @@ class AnalysisOptions(MeasureOptions, Normalisation):
     """The shape of one image, if rows are flattened. Default: the logged signature's."""
     pixel_range: Annotated[Numbers[Number], Field(min_length=2, max_length=2)] = (0.0, 1.0)
     """The lowest and highest input that the model takes. Epsilons are shares of this range."""
-    test_rows: Numbers[Annotated[Whole, Field(ge=0)]] | None = None
-    """The rows of the test side. Default: the data's own split, or a fifth of each class."""
+    test_rows: Annotated[Numbers[_Row], BeforeValidator(_rows)] | None = None
+    """The test side's rows, or a mask of them. Default: the data's own split, or a fifth of each class."""
     images_per_class: Count | None = None
     """Use only the first so many images of a class, on each side."""
 
