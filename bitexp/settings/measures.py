@@ -115,7 +115,7 @@ class AnalysisOptions(MeasureOptions, Normalisation):
     pixel_range: Annotated[Numbers[Number], Field(min_length=2, max_length=2)] = (0.0, 1.0)
     """The lowest and highest input that the model takes. Epsilons are shares of this range."""
     test_rows: Annotated[Numbers[_Row], BeforeValidator(_rows)] | None = None
-    """The test side's rows, or a mask of them. Default: the data's own split, or a fifth of each class."""
+    """The test side's rows, or their mask. Default: the data's split, or a fifth of each class."""
     images_per_class: Count | None = None
     """Use only the first so many images of a class, on each side."""
 
