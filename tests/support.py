@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 ROOT = Path(__file__).parents[1]
+PAPERS_DETECTOR = {"features": "selected", "negatives": "clean", "threshold": "paper"}
 WNIDS = [
     "n01440764",
     "n01728572",

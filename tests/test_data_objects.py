@@ -159,7 +159,14 @@ def test_a_live_model_on_a_loader_equals_the_named_one_on_the_folder(
     }
     live = {"model": nn.Sequential(Denormalise(), cnn), "data": loaders, "quiet": True} | SCALING
     named = small_model | {"data": photos.parent / "sides"}
-    options = {"layers": 2, "k": 50, "attacks": "pgd", "epsilons": 0.2, "classes": "tench,52,1"}
+    options = {
+        "layers": 2,
+        "k": 50,
+        "attacks": "pgd",
+        "features": "selected",
+        "epsilons": 0.2,
+        "classes": "tench,52,1",
+    }
     first, second = (bitexp.detect_sweep(**each, **options) for each in (live, named))
     for name in ("attack_success", "svm_auroc", "noise_flagged"):
         assert first.table[name][0] == pytest.approx(second.table[name][0], abs=0.02)

@@ -22,6 +22,9 @@ from bitexp.settings.recipes import read_recipe, with_recipe
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
+BRIEF_ATTACKS = {"cw_rounds": 1, "cw_steps": 1, "adaptive_images": 2, "adaptive_steps": 1}
+BRIEF_ATTACKS |= {"pgd_steps": 1, "apgd_steps": 1, "ddn_steps": 2}
+
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
@@ -70,11 +73,7 @@ def test_commands_run(line, client, quick, small_model, photos, cnn, capsys):
             small = {name: value for name, value in images.items() if name != "model"}
             small |= {"models": images["model"], "layers": "last", "epsilons": 0.1}
         else:
-            small = (
-                images
-                | {"layers": "last"}
-                | ({"cw_rounds": 1, "cw_steps": 1} if kind == "detect" else {})
-            )
+            small = images | {"layers": "last"} | (BRIEF_ATTACKS if kind == "detect" else {})
         if "evasive-epsilon" in arguments:
             # It needs ten fooled validation images, and the stand-in resists small epsilons.
             small |= {"images_per_class": 40, "epsilons": "64/255..96/255"}
@@ -82,7 +81,9 @@ def test_commands_run(line, client, quick, small_model, photos, cnn, capsys):
             torch.save(cnn.state_dict(), small.setdefault("weights", "weights.pt"))
         arguments += flags(small | {"trials": 2})
     elif "RUN_ID" in arguments:
-        arguments[1] = bitexp.detect_sweep(**images, attacks="fgsm", epsilons=0.3).run_id
+        arguments[1] = bitexp.detect_sweep(
+            **images, features="selected", attacks="fgsm", epsilons=0.3
+        ).run_id
     assert main(arguments) == 0, capsys.readouterr().err
     assert all(run.info.status == "FINISHED" for run in runs(client, "sweep"))
     assert capsys.readouterr().out

@@ -55,7 +55,9 @@ def test_framing_equals_timms_transform(mode, size, width, height, crop):
 def test_a_stored_square_framing_gives_the_same_pixels(width, height, resize, rounds_down):
     resize = 28 if rounds_down else resize
     stored = {"size": 28, "resize": resize, "interpolation": "bicubic", "channels": 3}
-    stored |= dict.fromkeys([*DetectorRow.__annotations__, "layer"]) | {"crop_rounds_down": rounds_down}
+    stored |= dict.fromkeys([*DetectorRow.__annotations__, "layer"]) | {
+        "crop_rounds_down": rounds_down
+    }
     record = Record(tables={"detector": [stored]})
     MIGRATIONS[1](record)
     framing = Framing.from_parts(record.tables["detector"][0]["framing"])

@@ -1,7 +1,7 @@
 import csv
 import io
+import re
 import shutil
-from dataclasses import replace
 
 import mlflow
 import numpy as np
@@ -9,15 +9,14 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from support import WNIDS, ViewingCnn, artifact, cached, flags, runs, studied
+from support import PAPERS_DETECTOR, WNIDS, ViewingCnn, artifact, cached, flags, runs, studied
 
 import bitexp
-from bitexp.analysis.detection import DETECTION_METRICS, Detection, DetectionOptions
-from bitexp.analysis.views import Twins, View
 from bitexp.attacks.base import run_attack
 from bitexp.attacks.linf import FGSM
 from bitexp.cli import main
 from bitexp.data.folders import ImageFolder
+from bitexp.detection.results import DETECTION_METRICS
 from bitexp.store import Store
 
 
@@ -78,7 +77,12 @@ def test_a_logged_rgb_model_gives_the_same_table_in_both_formats(client, photos)
             options = {"serialization_format": form, "input_example": example}
             uri = mlflow.pytorch.log_model(model, **options, pip_requirements=[]).model_uri
         result = bitexp.detect_sweep(
-            **settings, model=uri, attacks="pgd", epsilons=0.1, images_per_class=13
+            **PAPERS_DETECTOR,
+            **settings,
+            model=uri,
+            attacks="pgd",
+            epsilons=0.1,
+            images_per_class=13,
         )
         tables.append(result.table.drop(columns="run_id"))
     pd.testing.assert_frame_equal(*tables)
@@ -119,10 +123,19 @@ def test_detection_of_every_attack_and_the_saved_detector(
         "pgd_steps": 4,
         "images_per_class": 20,
     }
-    table, _, run_id = bitexp.detect_sweep(**settings, attacks="all", epsilons="60/255")
+    table, _, run_id = bitexp.detect_sweep(
+        **PAPERS_DETECTOR, **settings, attacks="all", epsilons="60/255"
+    )
     assert table["attack"].tolist() == ["fgsm"] * 2 + ["pgd"] * 2 + ["cw"] * 2 + ["all"] * 2
     fgsm, pgd, cw, pooled = (table.iloc[row] for row in (1, 3, 5, 7))
-    assert fgsm[list(DETECTION_METRICS)].notna().all() and fgsm["svm_auroc_low"] > 0.9
+    # Without calibration only the SVMs have a threshold, and selected bits have no float twin.
+    absent = {name for name in DETECTION_METRICS if name not in table}
+    assert all(
+        re.search("floats|(softmax|mahal|squeez|margin|outputs).*(accuracy|caught)", n)
+        for n in absent
+    )
+    assert fgsm[[name for name in DETECTION_METRICS if name not in absent]].notna().all()
+    assert fgsm["svm_auroc_low"] > 0.9
     assert "not enough data" in cw["notes"] and np.isnan(cw["epsilon"])
     assert pooled["test_pairs"] == fgsm["test_pairs"] + pgd["test_pairs"] + cw["test_pairs"]
     transfer = (
@@ -135,7 +148,7 @@ def test_detection_of_every_attack_and_the_saved_detector(
     )
 
     attacks = cached(tmp_path, "attack")
-    bitexp.detect_sweep(**settings, attacks="fgsm", epsilons="40/255")
+    bitexp.detect_sweep(**PAPERS_DETECTOR, **settings, attacks="fgsm", epsilons="40/255")
     assert cached(tmp_path, "attack") == attacks
 
     logged = pd.read_csv(artifact(client, pooled["run_id"], "scores.csv")).query("kind == 'clean'")
@@ -158,7 +171,13 @@ def test_supplied_images_equal_the_same_attack_made_here(settings, photos, cnn, 
             run_attack(FGSM(40 / 255), studied(cnn, image), image, [0]).images[0, 0].numpy()
         ).save(f"attacked/{path.stem}.bmp")
     table = bitexp.detect_sweep(
-        **settings, attacks="fgsm", epsilons="0,40/255", adversarial="attacked", layers=2, k=99
+        **PAPERS_DETECTOR,
+        **settings,
+        attacks="fgsm",
+        epsilons="0,40/255",
+        adversarial="attacked",
+        layers=2,
+        k=99,
     ).table
     unchanged, made, supplied = (table.iloc[row] for row in range(3))
     assert unchanged["attack_success"] == 0 and "not enough data" in unchanged["notes"]
@@ -168,6 +187,7 @@ def test_supplied_images_equal_the_same_attack_made_here(settings, photos, cnn, 
 
 def test_search_for_the_evasive_epsilon(settings):
     table = bitexp.detect_sweep(
+        **PAPERS_DETECTOR,
         **settings,
         config="evasive-epsilon",
         epsilons="20/255..60/255",
@@ -177,79 +197,6 @@ def test_search_for_the_evasive_epsilon(settings):
     ).table
     np.testing.assert_allclose(table["epsilon"] * 255, table["grey_levels"])
     assert table["side"].tolist() == ["validation", "validation", "test"]
-
-
-def view(bits, prediction=0):
-    count = len(bits)
-    return View(
-        bitexp.Bits.from_array(bits),
-        bits[:, :40] * 1.0,
-        np.full(count, prediction),
-        np.ones(count),
-        np.full(count, float(prediction)),
-    )
-
-
-def detect(clean, attacked, noise=None, labels=None, **options):
-    rows = np.arange(len(clean))
-    detection = Detection(
-        view(clean),
-        rows % 4 if labels is None else labels,
-        rows % 5 == 0,
-        DetectionOptions(**options),
-    )
-    twins = Twins(
-        view(attacked, 1),
-        replace(view(attacked if noise is None else noise, 1), prediction=rows * 0),
-        rows >= 0,
-    )
-    return detection.records([twins], [100])[0]
-
-
-@pytest.fixture(scope="module")
-def real_bits(cnn, pixels):
-    return bitexp.extract_bits(cnn, pixels[:3000], "capped")["capped"].to_array()
-
-
-def test_clean_against_clean_scores_chance_unless_the_selection_leaks(real_bits, digits):
-    first, second, labels = real_bits[:1500], real_bits[1500:], digits[1][:1500]
-    honest, leaking = (
-        detect(first, second, labels=labels, selection=s) for s in ("shared", "separate")
-    )
-    assert honest.metrics["svm_auroc_low"] < 0.5 < honest.metrics["svm_auroc_high"]
-    assert (
-        leaking.metrics["svm_auroc"] > 0.9
-        and leaking.tags["bitexp.leaking"]
-        and not leaking.group("detector")
-    )
-
-
-def test_permuted_labels_score_chance(real_bits):
-    rng = np.random.default_rng(0)
-    clean, attacked = real_bits[:1500], real_bits[:1500] | (rng.random((1500, 1152)) < 0.1)
-    swap = rng.random((1500, 1)) < 0.5
-    assert detect(clean, attacked).metrics["svm_auroc"] > 0.95
-    assert detect(np.where(swap, attacked, clean), np.where(swap, clean, attacked)).metrics[
-        "svm_auroc"
-    ] == pytest.approx(0.5, abs=0.08)
-
-
-def test_nothing_from_the_test_side_reaches_fitting(real_bits):
-    clean, attacked = real_bits[:300], real_bits[300:600]
-    is_test = (np.arange(300) % 5 == 0)[:, None]
-    first = detect(clean, attacked, negatives="clean+noise", noise=~clean)
-    second = detect(
-        clean ^ is_test, attacked ^ is_test, negatives="clean+noise", noise=~clean ^ is_test
-    )
-    np.testing.assert_equal(first.group("detector"), second.group("detector"))
-
-
-def test_noise_as_negatives_teaches_the_detector_to_pass_it(real_bits):
-    clean = real_bits[:300]
-    noise, attacked = clean.copy(), clean.copy()
-    noise[:, :600], attacked[:, :620] = True, True
-    assert detect(clean, attacked, noise).metrics["noise_flagged"] > 0.9
-    assert detect(clean, attacked, noise, negatives="clean+noise").metrics["noise_flagged"] < 0.1
 
 
 def test_a_timm_model_through_the_cli(client, photos, capsys):

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from bitexp.analysis.baselines import Mahalanobis
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -8,7 +9,6 @@ from sklearn import metrics
 from sklearn.covariance import LedoitWolf
 from sklearn.feature_selection import f_classif
 
-from bitexp.analysis.baselines import Mahalanobis
 from bitexp.analysis.ranking import MEASURES, resampled_measures, weighted_measures, with_interval
 from bitexp.measures.smearing import informative_units
 from bitexp.records import Record

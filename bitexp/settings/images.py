@@ -141,7 +141,7 @@ class CompareSettings(ImageSettings, MeasureOptions):
         if "objective" in values or "fiedler" in settings.measures:
             return settings
         first = settings.measures[0]
-        return settings.model_copy(update={"objective": settings.metrics_of(first)[-1 if first == "robustness" else 0]})
+        return settings.model_copy(update={"objective": settings.metrics_of(first)[0]})
 
     def typed_value(self, name: str) -> str:
         """Models are shown by their labels, or else by their names or classes."""

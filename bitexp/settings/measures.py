@@ -124,13 +124,13 @@ class MeasureOptions(AttackSettings, DetectorSettings):
         """A measure's main metrics with these options."""
         if measure != "robustness":
             return list(MEASURES[measure].metrics)
-        metrics = ["zero_gradient"] if "fgsm" in self.attack_names else []
+        metrics = []
         for name in self.attack_names:
             if self.kind_of(name).has_epsilon:
                 metrics.append(robustness_metric(name))
             else:
                 metrics += [f"{name}_median_l2", f"{name}_success"]
-        return metrics
+        return metrics + ["zero_gradient"] * ("fgsm" in self.attack_names)
 
 
 _Row = Annotated[Whole, Field(ge=0)]
