@@ -5,6 +5,7 @@ import os
 import shutil
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import mlflow
 import numpy as np
@@ -129,7 +130,7 @@ def test_a_trial_loads_as_a_pyfunc_and_a_folder_sets_its_threshold(
         scored = mlflow.pyfunc.load_model(f"runs:/{run_id}/detector").predict(spare)
         # The threshold is the 37th of 40 scores, which rounding can put on either side.
         assert (scored["score"] > 1e-6).sum() == 3 and (scored["score"] < -1e-6).sum() >= 30
-    with pytest.raises(bitexp.InputError, match="0.001 needs 999 clean images"):
+    with pytest.raises(bitexp.InputError, match=r"0\.001 needs 999 clean images"):
         bitexp.detect_sweep(**settings, false_positive_rate=0.001, k=20)
     assert len(runs(client, "sweep")) == 1
 
@@ -145,7 +146,7 @@ def test_a_deployed_transformer_takes_its_weights_file_along(client, photos, spa
         images_per_class=10,
         classes="0,1,52,53,159",
     ).run_id
-    os.remove("weights.pt")
+    Path("weights.pt").unlink()
     assert bitexp.load_detector(run_id).score(spare[:2])["score"].notna().all()
     assert artifact(client, run_id, "detector/data/contents/weights.safetensors").is_file()
 

@@ -26,6 +26,7 @@ def test_names_that_are_not_utf8_survive_a_sweep_and_scoring(
             shutil.copy(file, root / name / f"{LATIN_1}{number:02}.png")
     torch.save(cnn.state_dict(), weights := Path(f"{LATIN_1}, best.pt"))
     table, _, run_id = bitexp.detect_sweep(
+        features="selected",
         **small_model,
         data=root,
         weights=weights,

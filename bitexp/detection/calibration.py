@@ -8,7 +8,6 @@ import numpy as np
 
 from bitexp.errors import NotApplicableError
 from bitexp.records import NOT_ENOUGH_DATA
-from bitexp.store import digest
 
 _HELD_SHARE = 0.25
 
@@ -43,10 +42,13 @@ def held_for_calibration(
 ) -> np.ndarray:
     """A quarter of the candidates, or as many as the rate needs. At least ``keep`` are left.
 
-    Copies of an image go together.
+    Copies of an image go together. The draw is by position, since a file and an array of the same
+    image have different digests.
     """
-    distinct = set(compress(digests, candidates))
+    distinct = list(dict.fromkeys(compress(digests, candidates)))
     count = min(max(round(_HELD_SHARE * len(distinct)), fewest_images(rate)), len(distinct) - keep)
     require_images(max(count, 0), rate)
-    held = set(sorted(distinct, key=lambda each: digest(seed, "calibration", each))[:count])
+    held = {
+        distinct[place] for place in np.random.default_rng(seed).permutation(len(distinct))[:count]
+    }
     return candidates & np.array([each in held for each in digests])
