@@ -14,7 +14,7 @@ from torch import nn
 import bitexp
 from benchmarks.measuring import Contender, Row
 from bitexp.data.digits import DigitSource
-from bitexp.models.stack.forms import SparseForm
+from bitexp.models.stack.epochs import SparseForm
 from bitexp.models.stack.module import NetworkStack
 from bitexp.models.stack.network import Network, Plan
 from bitexp.models.stack.rules import mask_draw

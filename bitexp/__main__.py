@@ -1,3 +1,5 @@
+"""``python -m bitexp``."""
+
 from bitexp.cli import main
 
 raise SystemExit(main())

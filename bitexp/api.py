@@ -16,7 +16,7 @@ from bitexp.settings.recipes import with_recipe
 from bitexp.sweep.driver import run_sweep
 from bitexp.sweep.study import quiet_optuna
 from bitexp.tracking.location import Location
-from bitexp.tracking.reading import read_sweep
+from bitexp.tracking.logged_records import read_sweep
 from bitexp.tracking.runs import log_files
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from bitexp.records import Record
 from bitexp.store import digest_bytes, serialise
 from bitexp.tracking.artifacts import read_record, write_record
 from bitexp.tracking.location import Location
-from bitexp.tracking.reading import find_run, read_run
+from bitexp.tracking.logged_records import find_run, read_run
 from bitexp.tracking.tracker import Tracker
 
 

@@ -64,10 +64,6 @@ class Evaluator(ModelEvaluator):
         else:
             images, labels = dataset.features_data, dataset.labels_data
         network = model.get_raw_model()
-        # The transformers flavour logs a pipeline around the network.
-        network = (
-            network if hasattr(network, "named_modules") else getattr(network, "model", network)
-        )
         record = analyse_model(network, images, labels, **_signature_shape(model) | config)
         record.name = "bitexp analysis"
         # MLflow logs the returned metrics itself, but only for a model that has an id.

@@ -18,8 +18,8 @@ from bitexp.stability import discriminant, features
 from bitexp.stability.adaptive import attack_detector
 from bitexp.stability.changes import COPIES, HARMLESS, Copies
 from bitexp.stability.detector import StabilityDetector
-from bitexp.stability.features import read_stability
 from bitexp.stability.filters import blurred, denoised
+from bitexp.stability.flips import read_stability
 from bitexp.stability.jpeg import compressed, smoothly_compressed
 
 EPSILON = 24 / 255

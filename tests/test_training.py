@@ -5,7 +5,7 @@ import pytest
 import torch
 from sklearn.metrics import balanced_accuracy_score
 
-from bitexp.models.stack.forms import DenseForm, SparseForm
+from bitexp.models.stack.epochs import DenseForm, SparseForm
 from bitexp.models.stack.module import NetworkStack
 from bitexp.models.stack.network import Network, Plan, balanced_accuracies
 from bitexp.models.stack.rules import mask_draw

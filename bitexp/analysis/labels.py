@@ -61,6 +61,8 @@ def _by_name(classes: Sequence[str], outputs: int, published: Sequence[str]) -> 
 
 def label_mismatch(labels: np.ndarray, predictions: np.ndarray) -> str | None:
     """The reason, if the model sorts the images well but under other numbers than the labels'."""
+    if np.mean(labels == predictions) > 1 - _GAIN_FROM_RENAMING:
+        return None
     classes, members = np.unique(labels, return_inverse=True)
     chosen, picks = np.unique(predictions, return_inverse=True)
     if len(classes) < 2 or len(labels) < _FEWEST_IMAGES_A_CLASS * len(classes):

@@ -67,8 +67,7 @@ def fgsm_outcomes(
     ]
     predictions = torch.stack(outputs).cpu().float().numpy().argmax(axis=2).T
     right = predictions == labels[:, None]
-    flat = signs.flatten(1)
-    unmoved = (flat.amax(dim=1) == 0) & (flat.amin(dim=1) == 0)
+    unmoved = signs.flatten(1).norm(dim=1) == 0
     return Outcomes(predictions[:, 0], right[:, 1:] & right[:, :1], unmoved.cpu().numpy())
 
 

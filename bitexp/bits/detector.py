@@ -33,6 +33,7 @@ class BitDetector(ClassifierMixin, BaseEstimator):
         self.k, self.C, self.class_weight = k, C, class_weight
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Selects the bits and fits the SVM on them."""
         if isinstance(X, Bits):
             bits, self.n_features_in_ = X, X.size
         else:
@@ -57,6 +58,7 @@ class BitDetector(ClassifierMixin, BaseEstimator):
         return scores[:, 0] if len(self.classes_) == 2 else scores
 
     def predict(self, X: Any) -> np.ndarray:
+        """The class of each image."""
         scores = self.decision_function(X)
         return self.classes_[
             (scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)
@@ -69,6 +71,7 @@ class BitDetector(ClassifierMixin, BaseEstimator):
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> Self:
+        """The inverse of ``to_arrays``."""
         detector = cls(k=len(arrays["columns"]))
         for name in _FITTED:
             setattr(detector, f"{name}_", arrays[name])

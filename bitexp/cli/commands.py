@@ -15,6 +15,7 @@ _DEMO_NOTICE = (
 
 
 def sweep(kind: str, values: dict[str, Any]) -> None:
+    """Runs an experiment, and prints its table and where to look."""
     settings = EXPERIMENTS[kind].settings.parse(with_recipe(kind, values))
     from bitexp.reports.publish import console_summary
     from bitexp.sweep.driver import run_sweep
@@ -27,6 +28,7 @@ def sweep(kind: str, values: dict[str, Any]) -> None:
 
 
 def demo(**values: Any) -> None:
+    """Runs the three tour recipes."""
     print(_DEMO_NOTICE, end="\n\n", flush=True)
     for kind in ("dropout", "fiedler", "detect"):
         sweep(kind, values | {"config": bundled_recipes()[f"{kind}/demo"]})
@@ -34,6 +36,7 @@ def demo(**values: Any) -> None:
 
 
 def recipes() -> None:
+    """Prints each bundled recipe with its first comment."""
     for name, path in bundled_recipes().items():
         kind, _, short = name.partition("/")
         title = path.read_text(encoding="utf-8").partition("\n")[0]
@@ -41,6 +44,7 @@ def recipes() -> None:
 
 
 def layers(**values: Any) -> None:
+    """Prints a model's layers."""
     settings = ModelSettings.parse(values)
     from bitexp.models.spec import ModelSpec, Preprocessing
 
@@ -62,6 +66,7 @@ def layers(**values: Any) -> None:
 
 
 def ui(port: int, experiment_name: str | None) -> None:
+    """Serves the MLflow UI until it is interrupted."""
     if not 0 < port < 2**16:
         raise InputError(f"a port is between 1 and 65535, not {port}")
     from bitexp.tracking.ui import serve_ui
@@ -73,6 +78,7 @@ def ui(port: int, experiment_name: str | None) -> None:
 
 
 def report(run_id: str, output: str | None) -> None:
+    """Redraws a sweep's report."""
     from bitexp.api import redraw_report
 
     redraw_report(run_id, output)
@@ -80,6 +86,7 @@ def report(run_id: str, output: str | None) -> None:
 
 
 def score(run_id: str, images: list[str], weights: str | None, device: str) -> None:
+    """Prints a CSV row for each image."""
     from bitexp.api import load_detector
     from bitexp.reports.tables import as_csv
 
@@ -99,6 +106,7 @@ def calibrate(run_id: str, images: list[str], **options: Any) -> None:
 
 
 def cache(cache: str | None = None, clear: bool = False) -> None:
+    """Prints the cache's place and size, after emptying it if asked."""
     from bitexp.store import Store
 
     store = Store.at(cache)

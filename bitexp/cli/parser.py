@@ -41,6 +41,7 @@ def _add_settings(parser: _Parser, settings: type[Settings], only: tuple[str, ..
 
 
 def build_parser() -> _Parser:
+    """The parser of every command."""
     parser = _Parser(
         prog="bitexp",
         description="Look inside neural networks through their binarised activations.",

@@ -22,6 +22,7 @@ _ENVIRONMENT_DEFAULTS = {
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Runs a command, and returns its exit status: 2 for bad input, and 1 for a failure."""
     for name, value in _ENVIRONMENT_DEFAULTS.items():
         os.environ.setdefault(name, value)
     previous = signal.signal(signal.SIGTERM, _terminate)

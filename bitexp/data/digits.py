@@ -29,6 +29,7 @@ class Digits:
 
     @cached_property
     def digest(self) -> str:
+        """A digest of the images, the labels and the split."""
         arrays = (self.train_images, self.train_labels, self.test_images, self.test_labels)
         return digest_bytes(*arrays, self.classes, str(list(self.shape)).encode())
 
@@ -43,11 +44,13 @@ class DigitSource:
 
     @classmethod
     def find(cls, source: str, downloads: Path, sweep: str) -> "DigitSource":
+        """The source that a name or a folder means, fetched if it has to be."""
         if source.lower() == "mnist-5k":
             return cls("mnist-5k", sweep)
         return cls(str(locate(source, IDX_SETS, downloads, "mnist-5k")), sweep)
 
     def load(self) -> Digits:
+        """The data, which the last two sources keep in memory."""
         return _load(self)
 
 

@@ -45,6 +45,7 @@ def find_idx_files(folder: Path) -> dict[tuple[str, str], Path]:
 
 
 def read_idx(path: Path, dimensions: int) -> np.ndarray:
+    """The bytes of an idx file, gzipped or not, in its own shape."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             header = file.read(4 + 4 * dimensions)

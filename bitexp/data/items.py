@@ -104,6 +104,6 @@ def as_labels(labels: Any) -> list:
     elif array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all():
         array = array.argmax(axis=1)
     plain = array.tolist() if array.ndim == 1 else [None]
-    if not all(isinstance(label, int | float | str) for label in plain):
+    if not all(issubclass(kind, int | float | str) for kind in set(map(type, plain))):
         raise InputError(f"expected one label for each image, got shape {array.shape}")
     return plain

@@ -11,7 +11,7 @@ from bitexp.devices import choose_device
 from bitexp.errors import InputError
 from bitexp.experiments.base import Progress
 from bitexp.measures.digit_network import Scoring, Side, score_network
-from bitexp.models.stack.forms import Form, best_form
+from bitexp.models.stack.epochs import Form, best_form
 from bitexp.models.stack.network import Network, Plan
 from bitexp.store import Store, make_key
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import Any
 
 from bitexp.bits.layout import Layout
@@ -163,27 +162,3 @@ def find_latent(probe: Probe, *, has_head: bool) -> Site | None:
             return input_site(call, probe)
     gates = [c for c in probe.calls if c.operation in GATES and c.address in probe.batch_axes]
     return output_site(gates[-1].module or "the last gate", gates[-1], probe) if gates else None
-
-
-def ends_in_features(probe: Probe, *, head_was_removed: bool) -> bool:
-    """Whether the output is a hidden layer's values, and not logits.
-
-    A gate after the last weights does not settle it, since SqueezeNet's logits pass a ReLU. A
-    removed head beside it does, and so does a layer norm or a residual connection.
-    """
-    ancestry = probe.output.ancestry() if probe.output else ()
-    tail = list(takewhile(lambda call: call.operation not in WEIGHTED_OPERATIONS, ancestry))
-    operations = {call.operation for call in tail}
-    is_gated = bool(operations & set(GATES) - {"tanh", "sigmoid"})
-    has_residual = any(
-        call.operation in ("add", "iadd")
-        and len(call.shape) > 2
-        and sum(each.from_images for each in call.inputs) == 2
-        for call in tail
-    )
-    is_pooled = bool(operations & {"adaptive_avg_pool2d", "mean"})
-    return (
-        "layer_norm" in operations
-        or (is_gated and has_residual)
-        or (head_was_removed and (is_gated or (is_pooled and has_residual)))
-    )

@@ -15,14 +15,15 @@ from torch import Tensor, nn
 
 from bitexp.data.scaling import Scaling, unit_range
 from bitexp.errors import InputError, NotApplicableError, ShapeError
-from bitexp.models import identity, wrappers
+from bitexp.models import identity, outputs, wrappers
 from bitexp.models.allocator import ROOM_FOR_FEATURE_MAPS
+from bitexp.models.arrangements import arrangements, to_channels_first
 from bitexp.models.calls import StopForward
 from bitexp.models.folding import LinearAsConvolution, folded, has_token_layers
 from bitexp.models.head import Head, find_head
 from bitexp.models.host import plain_arithmetic
 from bitexp.models.layer_names import choose_site, choose_taps, deepest
-from bitexp.models.layers import Site, Tap, ends_in_features, find_latent, find_taps
+from bitexp.models.layers import Site, Tap, find_latent, find_taps
 from bitexp.models.probing import Probe, probe
 from bitexp.models.readings import Reader, Reading
 from bitexp.store import digest
@@ -30,35 +31,6 @@ from bitexp.store import digest
 # Batches that stay in a CPU's cache, or that keep a GPU busy.
 _CPU_BATCH_VALUES = 4 * 3 * 224 * 224
 _GPU_BATCH_VALUES = 16 * _CPU_BATCH_VALUES
-
-
-def _as_given(images: Tensor) -> Tensor:
-    return images
-
-
-def _channels_first(images: Tensor) -> Tensor:
-    return images.permute(0, 3, 1, 2)
-
-
-def _channels_last(images: Tensor) -> Tensor:
-    return images.permute(0, 2, 3, 1)
-
-
-def _without_a_channel(images: Tensor) -> Tensor:
-    return images[:, 0]
-
-
-def _with_a_channel(images: Tensor) -> Tensor:
-    return images[:, None]
-
-
-def _flattened(images: Tensor) -> Tensor:
-    return images.flatten(1)
-
-
-def _takes_rows(network: nn.Module, values: int) -> bool:
-    """Whether the network has a linear layer over whole images."""
-    return any(parameter.shape[1:] == (values,) for parameter in network.parameters())
 
 
 class Subject:
@@ -91,16 +63,7 @@ class Subject:
     def _probed(self) -> Probe:
         """Tries the images as they are, and then the other arrangements of their axes."""
         example, errors = self._example, []
-        arrangements = [_as_given]
-        if example.ndim == 4 and example.shape[3] <= 4:
-            arrangements.append(_channels_first)
-        if example.ndim == 3:
-            arrangements.append(_with_a_channel)
-        if example.ndim > 2 and _takes_rows(self._network, self._image_values):
-            arrangements.append(_flattened)
-        if example.ndim == 4 and example.shape[1] <= 4:
-            arrangements += [_channels_last, *[_without_a_channel] * (example.shape[1] == 1)]
-        for self._arrange in arrangements:
+        for self._arrange in arrangements(self._network, example):
             try:
                 return probe(self._network, self._inputs(example))
             except ShapeError as error:
@@ -113,7 +76,7 @@ class Subject:
     @property
     def moves_channels(self) -> bool:
         """Whether the images have their channels last, and the model takes them first."""
-        return self._arrange is _channels_first
+        return self._arrange is to_channels_first
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -203,33 +166,14 @@ class Subject:
     @cached_property
     def is_backbone(self) -> bool:
         """Whether the model gives an embedding where a classifier gives logits."""
-        result, was_removed = self._probe.result, wrappers.head_was_removed(self._network)
-        return (
-            self._probe.is_embedding
-            or ends_in_features(self._probe, head_was_removed=was_removed)
-            or (result is not None and sum(side > 1 for side in result.shape[1:]) > 1)
-        )
+        return outputs.is_embedding(self._network, self._probe)
 
     @cached_property
     def classes(self) -> int:
         """The number of logits. A model that gives none is refused."""
-        output, result = self._probe.output, self._probe.result
         if self.is_backbone:
             raise NotApplicableError("the model is a backbone with no head, so it gives no logits")
-        if result is None or not result.is_floating_point():
-            raise NotApplicableError(
-                "the model must return logits of shape (images, classes): as one tensor, or under "
-                "the name 'logits'"
-            )
-        rows = result.reshape(len(self._probe.inputs), -1).float()
-        squashed = bool(output and output.operation in ("sigmoid", "tanh"))
-        sum_to_one = rows.min() >= 0 and (rows.sum(dim=1) - 1).abs().max() < 1e-3
-        if squashed if rows.shape[1] == 1 else sum_to_one and not squashed:
-            last = "sigmoid" if squashed else "softmax"
-            raise InputError(
-                f"the model returns probabilities; remove its {last}, so that it returns logits"
-            )
-        return max(rows.shape[1], 2)
+        return outputs.count_logits(self._probe)
 
     @cached_property
     def head(self) -> Head:
@@ -280,9 +224,9 @@ class Subject:
                 contexts.enter_context(LinearAsConvolution())
             yield
 
-    def _as_logits(self, outputs: Any, inputs: Tensor, images: int) -> Tensor:
+    def _as_logits(self, returned: Any, inputs: Tensor, images: int) -> Tensor:
         self.require_logits()
-        result: Any = wrappers.main_output(outputs)[0]
+        result: Any = wrappers.main_output(returned)[0]
         logits = result.reshape(len(inputs), -1)[:images]
         if not logits.detach().sum(dtype=torch.float32).isfinite():
             raise InputError("the model's outputs hold NaN or infinity")
@@ -352,8 +296,8 @@ class Subject:
 
     def _network_for(self, wanted: Sequence[Tap | Site]) -> nn.Module:
         """Folding changes or removes what convolutions and batch norms give."""
-        outputs = [each for each in wanted if isinstance(each, Site) and not each.is_input]
-        is_folded_away = any(site.address[0] in ("conv2d", "batch_norm") for site in outputs)
+        results = [each for each in wanted if isinstance(each, Site) and not each.is_input]
+        is_folded_away = any(site.address[0] in ("conv2d", "batch_norm") for site in results)
         return self._network if is_folded_away else self._fast
 
     def _pass(

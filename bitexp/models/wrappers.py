@@ -12,7 +12,6 @@ from torch import Tensor, fx, jit, nn
 from bitexp.errors import InputError
 
 _COMPILED_CHILD = "_orig_mod"
-_HEAD_NAMES = ("fc", "classifier", "head", "heads")
 _LOGIT_NAMES = ("logits", "out", "output", "pred")
 _EMBEDDING_NAMES = ("pooler_output", "image_embeds", "last_hidden_state")
 
@@ -122,18 +121,3 @@ def main_output(outputs: Any) -> tuple[Tensor | None, bool]:
         tensors = [item for item in outputs if isinstance(item, Tensor)]
         return (tensors[0] if len(tensors) == 1 else None), False
     return (outputs if isinstance(outputs, Tensor) else None), False
-
-
-def head_was_removed(network: nn.Module) -> bool:
-    """Whether some part has no classes in timm's way, or a head that ends in ``nn.Identity``."""
-    return any(
-        getattr(module, "num_classes", None) == 0
-        or (path.rpartition(".")[2] in _HEAD_NAMES and _ends_in_identity(module))
-        for path, module in network.named_modules()
-    )
-
-
-def _ends_in_identity(head: nn.Module) -> bool:
-    while isinstance(head, nn.Sequential) and len(head):
-        head = head[-1]
-    return isinstance(head, nn.Identity)

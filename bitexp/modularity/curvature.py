@@ -24,6 +24,7 @@ class Linear(NamedTuple):
     bias: Tensor | None
 
     def __call__(self, values: Tensor) -> Tensor:
+        """The layer's outputs."""
         return functional.linear(values, *self)
 
 

@@ -11,7 +11,7 @@ from bitexp.data.scaling import unit_range
 from bitexp.models.layers import Site, Tap
 from bitexp.models.subject import Subject
 from bitexp.stability.changes import COPIES, Copies
-from bitexp.stability.features import read_stability
+from bitexp.stability.flips import read_stability
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ _DASHES = ("-", "--", "-.", ":")
 
 
 def line_style(index: int, **changes: Any) -> dict[str, Any]:
+    """The colour, marker and dash of the nth series."""
     styles = {"color": _COLOURS, "marker": _MARKERS, "linestyle": _DASHES}
     return {name: choices[index % len(choices)] for name, choices in styles.items()} | changes
 
@@ -38,6 +39,7 @@ def line_style(index: int, **changes: Any) -> dict[str, Any]:
 def panels(
     count: int, columns: int = 3, size: tuple[float, float] = (3.4, 2.8), **options: Any
 ) -> tuple[Figure, list[Axes]]:
+    """A figure with so many panels, in rows of at most ``columns``."""
     columns = min(count, columns)
     rows = -(-count // columns)
     figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
@@ -54,6 +56,7 @@ def plain_panel() -> tuple[Figure, Axes]:
 
 
 def wrapped(text: str, width: int = 48) -> str:
+    """Text on at most two lines."""
     return textwrap.fill(text, width, max_lines=2, placeholder="...")
 
 
@@ -73,11 +76,13 @@ def curve(axes: Axes, x: Any, y: Any, index: int, label: str = "", band: Any = N
 
 
 def legend(axes: Axes, **options: Any) -> None:
+    """A legend, if anything has a label."""
     if axes.get_legend_handles_labels()[0]:
         axes.legend(**options)
 
 
 def matrix(axes: Axes, values: np.ndarray, label: str = "", **options: Any) -> Any:
+    """A heat map, with a colour bar if it has a label."""
     image = axes.imshow(values, **options)
     axes.spines[:].set_visible(False)
     if label:

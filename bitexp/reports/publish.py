@@ -44,6 +44,7 @@ def _write_tables(tables: Mapping[str, Any], folder: Path) -> None:
 
 
 def write_trial(kind: str, trial: Record, folder: Path) -> None:
+    """Writes a trial's tables and its figure."""
     _write_tables(trial.tables, folder)
     with _drawing():
         if figure := _reporter(kind).trial_figure(trial):
@@ -77,6 +78,7 @@ def _trial_notes(sweep: Record) -> list[str]:
 
 
 def console_summary(sweep: Record) -> str:
+    """The headline table and the trials' notes, as text."""
     table = _headline(sweep)
     more = [f"and {len(table) - _CONSOLE_ROWS} rows before these, in results.csv"] * (
         len(table) > _CONSOLE_ROWS
@@ -85,12 +87,14 @@ def console_summary(sweep: Record) -> str:
 
 
 def write_analysis(record: Record, folder: Path) -> None:
+    """Writes the report on one model."""
     from bitexp.reports.analysis import analysis_report
 
     write_report(analysis_report(record), folder)
 
 
 def build_report(sweep: Record) -> Report:
+    """A sweep's own sections, then its trials and its settings."""
     if sweep.params["sampler"] == "grid":
         report = _reporter(sweep.tags["bitexp.experiment"]).report(sweep)
     else:
@@ -125,6 +129,7 @@ def write_figures(sections: list[Section], folder: Path) -> dict[str, dict[str, 
 
 
 def write_report(report: Report, folder: Path) -> None:
+    """Writes the tables, the figures and the page that holds them."""
     _write_tables(report.files, folder)
     source = files("bitexp.reports").joinpath("page.html").read_text(encoding="utf-8")
     page = (

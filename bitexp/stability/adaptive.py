@@ -18,7 +18,7 @@ from bitexp.models.layers import Tap
 from bitexp.models.subject import Subject
 from bitexp.stability.changes import as_levels
 from bitexp.stability.detector import StabilityDetector
-from bitexp.stability.features import FORMS, compare_with_copies
+from bitexp.stability.flips import FORMS, compare_with_copies
 from bitexp.threads import spans
 
 # The width of a soft bit's ramp, as a share of the layer's mean absolute value.

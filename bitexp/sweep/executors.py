@@ -21,6 +21,7 @@ _CONNECT_SECONDS, _WORKER_SECONDS = 10, 120
 
 @contextmanager
 def open_runner(store: Store, scheduler: str | None, threads: int | None) -> Iterator[Runner]:
+    """Runs jobs here or, given a scheduler, on Dask. The thread count is put back afterwards."""
     before = torch.get_num_threads()
     torch.set_num_threads(threads or before)
     try:

@@ -25,6 +25,7 @@ _PROPOSALS_FOR_A_TRIAL = 10
 
 
 def grid(experiment: Experiment) -> list[Point]:
+    """Every distinct combination of the axes' values."""
     axes = experiment.axes
     if (count := math.prod(len(axis.values) for axis in axes.values())) > MOST_TRIALS:
         raise InputError(f"the grid has {count:,} points; the limit is {MOST_TRIALS:,}")

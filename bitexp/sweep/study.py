@@ -30,6 +30,7 @@ DIRECTIONS = {"max": StudyDirection.MAXIMIZE, "min": StudyDirection.MINIMIZE}
 
 @contextmanager
 def quiet_optuna() -> Iterator[None]:
+    """Optuna logs only errors for a while."""
     level = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
@@ -104,6 +105,7 @@ class Ledger:
         return self._finished[record.key].number
 
     def fail(self, point: Point, reason: str) -> None:
+        """Enters a trial that could not be scored."""
         self._add(point, TrialState.FAIL, None, {"error": reason})
 
     def _add(

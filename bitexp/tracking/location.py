@@ -29,6 +29,7 @@ class Location:
 
     @classmethod
     def current(cls) -> "Location":
+        """Wherever MLflow would log now, with a SQLite path made absolute."""
         uri = mlflow.get_tracking_uri()
         if not uri.startswith("sqlite:///"):
             return cls(uri, None)
@@ -38,6 +39,7 @@ class Location:
 
     @property
     def public_uri(self) -> str:
+        """The address without any password."""
         return redact(self.uri).replace("***@", "")
 
     @property
@@ -75,6 +77,7 @@ class Location:
         return client
 
     def create(self) -> MlflowClient:
+        """A client of the store, which is made if it is missing."""
         self.state.mkdir(parents=True, exist_ok=True)
         with FileLock(self.state / "store.lock"):
             if self.database and not self.database.exists():

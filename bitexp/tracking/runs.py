@@ -31,6 +31,7 @@ def log_values(
 
 
 def log_files(client: MlflowClient, run_id: str, *writers: Files, under: str | None = None) -> None:
+    """Logs whatever the writers put in a folder, in one upload."""
     with tempfile.TemporaryDirectory() as folder:
         for write in writers:
             write(Path(folder))

@@ -80,6 +80,7 @@ class Tracker:
 
     @cached_property
     def networks_id(self) -> str:
+        """The experiment that holds the networks' runs."""
         return self._experiment(f"{self.name}-networks")
 
     @contextmanager
@@ -150,6 +151,7 @@ class Tracker:
     def log_run(
         self, experiment_id: str, record: Record, tags: dict[str, str], *files: Files
     ) -> str:
+        """Logs a record as a finished run, and returns its id."""
         tags = self.tags | tags | record.tags | {"bitexp.key": record.key}
         run_id = self.client.create_run(experiment_id, tags=tags, run_name=record.name).info.run_id
         # Files go first: to place them, MLflow reads the run back with all of its metrics.
@@ -159,6 +161,7 @@ class Tracker:
         return run_id
 
     def is_live(self, run_id: str) -> bool:
+        """Whether the run exists and is not deleted."""
         try:
             return self.client.get_run(run_id).info.lifecycle_stage == "active"
         except MlflowException as error:
@@ -174,10 +177,12 @@ class Tracker:
         log_values(self.client, run_id, Record(tags=tags))
 
     def log_summary(self, sweep: Record, *files: Files) -> None:
+        """Adds the results and the report to the sweep's own run."""
         log_values(self.client, self.run_id, replace(sweep, params={}))
         log_files(self.client, self.run_id, partial(write_record, sweep), *files)
 
     def where_to_look(self) -> str:
+        """A link to the sweep, or the command that serves one."""
         if self.location.server:
             return self.location.server + view_path(self.experiment_id, self.run_id)
         return f"bitexp ui --experiment-name {shlex.quote(self.name)}"

@@ -5,7 +5,7 @@ from itertools import count
 
 from lightning.pytorch import LightningModule
 
-from bitexp.models.stack.forms import Form
+from bitexp.models.stack.epochs import Form
 from bitexp.models.stack.network import Network
 from bitexp.models.trainer import quiet_trainer
 

@@ -17,6 +17,7 @@ _IDS_IN_A_QUERY = 100
 
 
 def find_run(client: MlflowClient, run_id: str) -> Run:
+    """The run, which must be one that bitexp logged."""
     try:
         run = client.get_run(run_id)
     except MlflowException as error:

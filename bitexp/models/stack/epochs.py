@@ -54,6 +54,7 @@ class SparseForm(Form):
         self.data = kernel.SparseImages(entries, starts, labels, self.pixels, classes)
 
     def advance(self, networks: list[Network]) -> None:
+        """Trains each network for an epoch, and runs its stop check."""
         parallel_map(self._advance, networks)
 
     def _advance(self, network: Network) -> None:
@@ -94,6 +95,7 @@ class DenseForm(Form):
         self.is_class = torch.tensor(labels[:, None] == np.arange(classes), device=device)
 
     def advance(self, networks: list[Network]) -> None:
+        """Trains each network for an epoch, and runs its stop check."""
         groups = defaultdict(list)
         for network in networks:
             groups[network.plan.shared()].append(network)
