@@ -17,6 +17,7 @@ STEPS = (
     "networks:extraction",
     "networks:transformer",
     "networks:pgd",
+    "networks:detector",
     "bits:chi_square",
     "bits:hamming",
     "bits:fiedler",

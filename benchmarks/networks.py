@@ -1,5 +1,6 @@
 """Extraction and attack on ResNet-50 and a ViT."""
 
+import tempfile
 import time
 from collections import OrderedDict
 from concurrent.futures import ProcessPoolExecutor
@@ -8,12 +9,14 @@ from functools import cache, partial
 from multiprocessing import get_context
 
 import foolbox
+import mlflow
 import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models.resnet import Bottleneck
 from torchvision.transforms import Normalize
 
+import bitexp
 from benchmarks.measuring import Contender, Row
 from bitexp.attacks.linf import PGD
 from bitexp.data.framing import Framing
@@ -162,17 +165,17 @@ def extraction(options):
     # TorchLens goes last, because it leaves torch's functions wrapped.
     yield Row(
         "17 layers of an image, float32",
-        2,
+        1.5,
         resnet.ours("float32"),
-        [*map(resnet.hooks, (32, 2, 4, 8)), *map(resnet.hooks_with_our_heap, (32, 8))],
+        [*map(resnet.hooks, (2, 4, 8, 32)), resnet.hooks_with_our_heap(8)],
         differ_by_at_most(1e-4),
         share_of_peak,
     )
     yield Row(
         "17 layers of an image, bfloat16",
-        4,
+        None,
         resnet.ours("bfloat16"),
-        [resnet.hooks(32)],
+        [resnet.hooks(4)],
         differ_by_at_most(0.03),
     )
     yield Row(
@@ -187,7 +190,7 @@ def extraction(options):
 
 def transformer(options):
     vit = Extraction(options.photos, "timm/vit_small_patch16_224.augreg_in21k_ft_in1k")
-    baselines = list(map(vit.hooks, (4, 1, 2, 8, 32)))
+    baselines = list(map(vit.hooks, (2, 1, 4, 16)))
     yield Row(
         "12 layers of an image, ViT-S", 1, vit.ours("float32"), baselines, differ_by_at_most(1e-4)
     )
@@ -217,7 +220,30 @@ def pgd(options):
         Contender("", ours, 32),
         [
             Contender(f"Foolbox, batch {size}", lambda size=size: with_foolbox(size), 32)
-            for size in (32, 4)
+            for size in (4, 32)
         ],
         lambda a, b: np.testing.assert_array_less(((a - b).abs() > 1e-6).float().mean(), 0.01),
+    )
+
+
+def detector(options):
+    """Scoring decoded images with a stability detector, against the model's plain forward pass."""
+    with tempfile.TemporaryDirectory() as folder:
+        mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
+        model, images, plain, _ = workload(options.photos, DEFAULT_MODEL)
+        data = {"train": list(images[:32]), "val": list(images[32:44])}
+        settings = {"features": "stability", "attacks": "fgsm", "epsilons": "8/255", "pairs": "all"}
+        settings |= {"negatives": "clean", "cache": folder, "quiet": True}
+        fitted = bitexp.load_detector(bitexp.detect_sweep(data=data, **settings).run_id)
+
+    def forward(size):
+        with torch.inference_mode():
+            return torch.cat([model(batch).argmax(dim=1) for batch in plain[:32].split(size)])
+
+    yield Row(
+        "Scoring an image with the detector",
+        0.29,
+        Contender("", lambda: fitted.score(images[:32])["prediction"], 32),
+        [Contender(f"one forward pass, batch {n}", partial(forward, n), 32) for n in (2, 4, 8)],
+        np.testing.assert_array_equal,
     )

@@ -14,7 +14,7 @@ from bitexp.attacks.linf import FGSM, PGD
 from bitexp.data.scaling import to_levels
 from bitexp.errors import InputError
 from bitexp.models.subject import Subject
-from bitexp.stability import discriminant, features
+from bitexp.stability import discriminant, flips
 from bitexp.stability.adaptive import attack_detector
 from bitexp.stability.changes import COPIES, HARMLESS, Copies
 from bitexp.stability.detector import StabilityDetector
@@ -138,7 +138,7 @@ def test_half_precision_bits_are_signs():
 
 def test_wide_layers_share_the_channels_that_narrow_ones_leave(study, monkeypatch):
     subject, clean, *_ = study
-    monkeypatch.setattr(features, "MOST_CHANNELS", 60)
+    monkeypatch.setattr(flips, "MOST_CHANNELS", 60)
     rows, _ = read_stability(subject, clean[:2], subject.taps)
     assert rows["bits_drift"].shape == (2, 2 * (8 + 16 + 18 + 18))
 

@@ -63,7 +63,8 @@ class Subject:
     def _probed(self) -> Probe:
         """Tries the images as they are, and then the other arrangements of their axes."""
         example, errors = self._example, []
-        for self._arrange in arrangements(self._network, example):
+        for arrangement in arrangements(self._network, example):
+            self._arrange = arrangement
             try:
                 return probe(self._network, self._inputs(example))
             except ShapeError as error:
