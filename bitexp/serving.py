@@ -1,14 +1,17 @@
 """A detector as an MLflow model, which ``mlflow.pyfunc`` loads and ``mlflow models serve`` runs."""
 
+import io
 import shutil
 import tempfile
 import warnings
+from contextlib import redirect_stderr
 from importlib.metadata import requires
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from safetensors.torch import save_file
 
 from bitexp.errors import InputError, one_line
@@ -92,8 +95,11 @@ def write_model(trial: Record, folder: Path, *, bundled: StudiedModel | None = N
     # MLflow warns that there is no input example, which would be a photograph of the user's.
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         (contents := Path(scratch, _CONTENTS)).mkdir()
-        if bundled:
-            _bundle(bundled, row, contents)
+        if bundled and (reason := _bundle(bundled, row, contents)):
+            note = f"The classifier cannot be exported, so no model stands alone: {reason}"
+            trial.notes = list(dict.fromkeys([*trial.notes, note]))
+            if not row["model"]:
+                return
         arrays = {name: a for name, a in trial.arrays.items() if name.startswith("detector/")}
         write_record(Record(trial.name, arrays=arrays, tables={"detector": [row]}), contents)
         mlflow.pyfunc.save_model(
@@ -107,28 +113,40 @@ def write_model(trial: Record, folder: Path, *, bundled: StudiedModel | None = N
         )
 
 
-def _bundle(model: StudiedModel, row: DetectorRow, contents: Path) -> None:
-    """Copies in what is on this machine alone. A published model is fetched again by its name."""
+def _export(model: StudiedModel, folder: Path) -> None:
+    """Saves the classifier as an MLflow model in the pt2 format, which needs none of its code."""
+    import mlflow.pytorch
+
+    network, example = model.subject.for_export()
+    # torch prints the whole graph of a model that it cannot export.
+    with model.subject.in_use(), redirect_stderr(io.StringIO()):
+        options: Any = {"serialization_format": "pt2", "pip_requirements": []}
+        mlflow.pytorch.save_model(network, str(folder), input_example=example, **options)
+    # The sample inputs are a pickle, and the stack traces hold this machine's paths.
+    (file,) = folder.rglob("*.pt2")
+    program = torch.export.load(file)
+    program.example_inputs = None
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    torch.export.save(program, file)
+    for copy in folder.glob("*input_example.json"):
+        copy.unlink()
+
+
+def _bundle(model: StudiedModel, row: DetectorRow, contents: Path) -> str | None:
+    """Copies in what is on this machine alone, or returns why it cannot.
+
+    A published model is fetched again by its name.
+    """
     name, subject = model.spec.name, model.subject
     if model.spec.module is not None or zoo.is_mlflow_model(name):
-        import mlflow.pytorch
-
-        network, example = subject.for_export()
         try:
-            with subject.in_use():
-                mlflow.pytorch.save_model(
-                    network,
-                    str(contents / "classifier"),
-                    serialization_format="pt2",
-                    input_example=example,
-                    pip_requirements=[],
-                )
+            _export(model, contents / "classifier")
         except Exception as error:
-            raise InputError(
-                f"the model cannot be exported for serving: {one_line(error)}"
-            ) from error
+            shutil.rmtree(contents / "classifier", ignore_errors=True)
+            return one_line(error)
         row["model"], row["weights"] = f"{_INSIDE}classifier", None
-        return
+        return None
     if zoo.is_model_folder(name):
         pickles = shutil.ignore_patterns(".*", "*.bin", "*.pt", "*.pth", "*.ckpt")
         shutil.copytree(name, contents / "classifier", ignore=pickles)
@@ -138,3 +156,4 @@ def _bundle(model: StudiedModel, row: DetectorRow, contents: Path) -> None:
         copies = {key: tensor.cpu().contiguous().clone() for key, tensor in state.items()}
         save_file(copies, contents / "weights.safetensors")
         row["weights"] = f"{_INSIDE}weights.safetensors"
+    return None

@@ -5,6 +5,7 @@ import os
 import shutil
 import urllib.error
 import urllib.request
+import zipfile
 from pathlib import Path
 
 import mlflow
@@ -90,6 +91,7 @@ def test_one_detector_is_fitted_registered_served_and_recalibrated(
         (tensor * 1.0, "image 0: floats must lie in"),
         ([pictures[0], np.full((28, 28), np.nan)], "image 1: the images hold NaN"),
         (np.zeros((2, 7, 28, 28)), "not that of a picture"),
+        (spare[:3, ..., 0], "3 grey images or one in colour"),
         ([None], "a NoneType is not"),
         ("nowhere.png", "no such file"),
     ):
@@ -98,6 +100,9 @@ def test_one_detector_is_fitted_registered_served_and_recalibrated(
 
     folder = artifact(client, run_id, "detector")
     assert not [path for path in folder.rglob("*") if path.suffix in (".pkl", ".pth", ".nbc")]
+    with zipfile.ZipFile(next(folder.rglob("*.pt2"))) as archive:
+        contents = [archive.read(name) for name in archive.namelist()]
+    assert not any(b"data.pkl" in each or b"support.py" in each for each in contents)
     mlflow.register_model(f"runs:/{run_id}/detector", "guard")
     port, uri = free_port(), "models:/guard/1"
     serve = command("mlflow", "models", "serve", "-m", uri, "--env-manager", "local", "-p", port)
@@ -114,6 +119,8 @@ def test_one_detector_is_fitted_registered_served_and_recalibrated(
             post(port, spare[..., 0].tolist())
     assert recalibrated.false_positive_rate == 0.2
     assert recalibrated.score("spare")["flagged"].sum() == 7
+    with pytest.raises(bitexp.InputError, match="there are 1;"):
+        detector.recalibrated([pictures[0]] * 20)
     assert main(["calibrate", run_id, "spare", "--false-positive-rate", "0.01"]) == 2
     assert "needs 99 clean images" in capsys.readouterr().err
 
@@ -132,6 +139,8 @@ def test_a_trial_loads_as_a_pyfunc_and_a_folder_sets_its_threshold(
         assert (scored["score"] > 1e-6).sum() == 3 and (scored["score"] < -1e-6).sum() >= 30
     with pytest.raises(bitexp.InputError, match=r"0\.001 needs 999 clean images"):
         bitexp.detect_sweep(**settings, false_positive_rate=0.001, k=20)
+    with pytest.raises(bitexp.InputError, match="add --threshold calibrated"):
+        bitexp.detect_sweep(**settings, config="random", calibration="spare")
     assert len(runs(client, "sweep")) == 1
 
 
@@ -172,6 +181,7 @@ def test_supplied_test_images_meet_a_detector_fitted_on_other_attacks(
         features="stability",
     ).table.to_dict("records")
     assert "cover only the test side" in supplied["notes"]
+    assert supplied["attack_success"] == supplied["test_pairs"] / 30
     assert (supplied["svm_caught"], supplied["svm_auroc"]) == (
         made["svm_caught"],
         made["svm_auroc"],
@@ -201,3 +211,18 @@ def test_the_adaptive_attack_beats_selected_bits(client, small_model, photos):
         adaptive_images=16,
     ).table
     assert table["evasion_rate"][0] < 0.1 and table["adaptive_evasion_rate"][0] > 0.5
+
+
+class Branching(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x / 255 if x.max() > 2 else x)
+
+
+def test_a_module_that_cannot_be_exported_keeps_its_results(client, cnn, digits, spare):
+    # The first five calibration files are in the data too.
+    data = list(zip(digits[0][2925:3005, None], digits[1][2925:3005], strict=True))
+    options = {"model": Branching(cnn), "data": data, "calibration": "spare", "attacks": "fgsm"}
+    table, _, run_id = bitexp.detect_sweep(config="deploy", **BRIEF, **options)
+    assert "cannot be exported" in table["notes"][0] and table["svm_caught"][0] > 0.8
+    assert "set on 35 images" in client.get_run(run_id).data.tags["bitexp.notes"]
+    assert len(bitexp.load_detector(run_id, model=options["model"]).score(spare)) == 40

@@ -133,7 +133,7 @@ def test_features_are_what_their_definitions_say(form):
 
 def test_half_precision_bits_are_signs():
     values = torch.tensor([-2, -1e-30, -0.0, 0, 1e-30, 3], dtype=torch.bfloat16)
-    assert features.as_bits(values).tolist() == [False] * 4 + [True] * 2
+    assert flips.as_bits(values).tolist() == [False] * 4 + [True] * 2
 
 
 def test_wide_layers_share_the_channels_that_narrow_ones_leave(study, monkeypatch):

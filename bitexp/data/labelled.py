@@ -79,9 +79,14 @@ def in_eight_bits(picture: AnyPicture) -> AnyPicture:
 
 def load_pixels(pictures: Sequence[Any], framing: Framing | None) -> Tensor:
     """A batch of grey levels or, if any image needs them, of floats in [0, 1]."""
-    if framing and isinstance(pictures[0], Picture):
+    if framing and all(isinstance(picture, Picture) for picture in pictures):
         return load_batch(pictures, framing)
-    images = [picture.values(framing) for picture in pictures]
+    images = [
+        load_batch([each], framing)[0].numpy()
+        if framing and isinstance(each, Picture)
+        else each.values(framing)
+        for each in pictures
+    ]
     if len({image.dtype for image in images}) > 1:
         return torch.stack([unit_range(torch.from_numpy(image)).float() for image in images])
     return torch.from_numpy(np.stack(images))

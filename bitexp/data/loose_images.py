@@ -26,8 +26,8 @@ _LONGEST_ASPECT = 100
 class LooseImages:
     """Every image is checked before any is used. ``names`` are paths, or else positions."""
 
-    def __init__(self, images: Any, store: Store) -> None:
-        found = list(_each_image(images))
+    def __init__(self, images: Any, framing: Framing, store: Store) -> None:
+        self._framing, found = framing, list(_each_image(images, framing.channels))
         if not found:
             raise InputError("there are no images to score")
         files = iter(check_pictures([each for each in found if isinstance(each, Path)], store))
@@ -40,8 +40,10 @@ class LooseImages:
             for position, each in enumerate(found)
         ]
 
-    def load(self, rows: slice, framing: Framing) -> Tensor:
+    def load(self, rows: slice) -> Tensor:
         """``[image, channel, row, column]`` grey levels, resized and cropped."""
+
+        framing = self._framing
 
         def one(image: Picture | Tensor | Image.Image) -> Tensor:
             if isinstance(image, Picture):
@@ -51,20 +53,29 @@ class LooseImages:
         return torch.stack(parallel_map(one, self._images[rows]))
 
 
-def _each_image(images: Any) -> Iterator[Any]:
+def _each_image(images: Any, channels: int) -> Iterator[Any]:
     if isinstance(images, str | os.PathLike):
         yield from image_files([Path(images)])
     elif isinstance(images, np.ndarray | Tensor) and images.ndim > 1:
-        # Three axes are one picture if one of the outer two can be its channels.
-        is_batch = images.ndim > 3 or (images.ndim == 3 and min(images.shape[::2]) > 4)
-        yield from images if is_batch else [images]
+        yield from images if _is_batch(tuple(images.shape), channels) else [images]
     elif isinstance(images, Iterable) and not isinstance(images, bytes | np.ndarray | Tensor):
         for each in images:
-            yield from _each_image(each)
+            yield from _each_image(each, channels)
     elif isinstance(images, np.ndarray) and images.dtype.kind in "OU":
-        yield from _each_image(images.tolist())
+        yield from _each_image(images.tolist(), channels)
     else:
         yield images
+
+
+def _is_batch(shape: tuple[int, ...], channels: int) -> bool:
+    """Three axes are one picture if one of the outer two can be its channels."""
+    if len(shape) != 3 or shape[2] <= 4:
+        return len(shape) > 3
+    if channels == 1 and shape[0] in (3, 4):
+        raise InputError(
+            f"the shape {shape} could be {shape[0]} grey images or one in colour; add an axis"
+        )
+    return shape[0] not in (1, 3, 4)
 
 
 def _checked(image: Any, position: int) -> Tensor | Image.Image:
@@ -76,8 +87,8 @@ def _checked(image: Any, position: int) -> Tensor | Image.Image:
             image = channels_first(as_values(image))
             if image.ndim != 3 or len(image) not in (1, 3, 4) or not image.numel():
                 raise InputError(f"its shape {tuple(image.shape)} is not that of a picture")
-            if image.is_floating_point() and image.max() > 1.5:
-                raise InputError("floats must lie in [0, 1]; give grey levels as uint8")
+            if image.is_floating_point() and (image.max() > 1.01 or image.min() < -0.01):
+                raise InputError("floats must lie in [0, 1], not normalised; or give uint8")
             image, sides = Scaling().to_pixels(image), image.shape[1:]
         else:
             raise InputError(f"a {type(image).__name__} is not a file, a picture or an array")

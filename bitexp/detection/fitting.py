@@ -139,7 +139,9 @@ class Detection:
         unseen = {k: self._unseen_classes(fitting, k) for k in ks if ("", OURS, k) in fitted}
         del fitting
         test, scores = self._scored_test_side(fitted)
-        shared.metrics |= _attack_metrics(Samples.concatenate([attempts, _outline(test)]))
+        learnt_them = self.design.trained_on.keys() == self.design.attacks.keys()
+        own_attempts = [*[attempts] * learnt_them, _outline(test)]
+        shared.metrics |= _attack_metrics(Samples.concatenate(own_attempts))
         kept = test.take(test["kept"])
         shared.metrics["test_pairs"] = float(kept.truth.sum())
         if min(sources, len(set(kept["sources"][kept.truth].tolist()))) < FEWEST_PAIRS:

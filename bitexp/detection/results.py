@@ -36,19 +36,27 @@ DETECTION_METRICS = (
 )
 
 
-def share_with_interval(name: str, events: np.ndarray) -> dict[str, float]:
-    """The share of events that happened, with its exact 95% (Clopper-Pearson) interval."""
-    count, total = int(np.sum(events)), len(events)
-    if not total:
+def share_with_interval(
+    name: str, events: np.ndarray, sources: np.ndarray | None = None
+) -> dict[str, float]:
+    """The share of events that happened, with its exact 95% (Clopper-Pearson) interval.
+
+    Events of one source image are not independent, so the interval counts only the ``sources``.
+    """
+    if not len(events):
         return {}
-    low = betaincinv(count, total - count + 1, 0.025) if count else 0
-    high = betaincinv(count + 1, total - count, 0.975) if count < total else 1
-    return finite({name: count / total, f"{name}_low": low, f"{name}_high": high})
+    share, total = np.mean(events), len(events if sources is None else np.unique(sources))
+    count = share * total
+    low = betaincinv(count, total - count + 1, 0.025) if share > 0 else 0
+    high = betaincinv(count + 1, total - count, 0.975) if share < 1 else 1
+    return finite({name: share, f"{name}_low": low, f"{name}_high": high})
 
 
-def flagged_share(name: str, scores: np.ndarray) -> dict[str, float]:
+def flagged_share(
+    name: str, scores: np.ndarray, sources: np.ndarray | None = None
+) -> dict[str, float]:
     """The share of scores above zero, with its interval."""
-    return share_with_interval(name, scores > 0)
+    return share_with_interval(name, scores > 0, sources)
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,10 @@ class Scored:
                 measured[method] = {name: self._measures(values)[name] for name in names}
                 for name, resamples in measured[method].items():
                     record.metrics |= finite(with_interval(f"{method}_{name}", resamples))
+                if has_threshold:
+                    # A bootstrap would give [1, 1] where every attack is caught.
+                    attacked = values[test.truth], test["sources"][test.truth]
+                    record.metrics |= flagged_share(f"{method}_caught", *attacked)
                 arrays[f"{method}_scores"] = values
                 arrays[f"{method}_roc"] = np.stack(roc_curve(test.truth[rows], values[rows])[:2])
         for kind in (Kind.CLEAN, Kind.NOISE):
@@ -106,8 +118,8 @@ class Scored:
     def _false_alarms(self, scores: np.ndarray) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for kind in (Kind.CLEAN, Kind.NOISE):
-            own = scores[self.test["kinds"] == kind]
-            metrics |= flagged_share(f"{kind.name.lower()}_flagged", own)
+            rows, name = self.test["kinds"] == kind, f"{kind.name.lower()}_flagged"
+            metrics |= flagged_share(name, scores[rows], self.test["sources"][rows])
         for index, version in enumerate(self.versions):
             if version.kind == Kind.HARMLESS:
                 own = scores[self.test["versions"] == index]

@@ -257,7 +257,7 @@ class Detect(Experiment):
             if trial.group("detector"):
                 peers[tuple(map(trial.params.get, ("weights", "features", "layer")))].append(trial)
         rows = [row for group in peers.values() for row in transfer_rows(group, self._task)]
-        tags = {"bitexp.leaking": "true"} if self.settings.selection == "separate" else {}
+        tags = {"bitexp.leaking": "true"} if any("bitexp.leaking" in t.tags for t in trials) else {}
         return Record(tables={"transfer": rows}, tags=tags)
 
     def trial_name(self, point: Point) -> str:

@@ -4,17 +4,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bitexp.data.imagenet import choose_classes
-from bitexp.data.labelled import Source, in_eight_bits
+from bitexp.data.labelled import AnyPicture, Source, in_eight_bits, load_pixels
 from bitexp.data.layout import image_files
 from bitexp.data.pictures import Picture, check_pictures
 from bitexp.data.twins import find_twins
 from bitexp.detection.design import FEWEST_PAIRS
 from bitexp.errors import InputError
 from bitexp.experiments.image_data import Splits, open_images, read_splits
-from bitexp.experiments.studied_models import Checkpoints
+from bitexp.experiments.studied_models import Checkpoints, StudiedModel
 from bitexp.measures.detection import Readable
 from bitexp.settings.images import DetectSettings
-from bitexp.store import Store, digest
+from bitexp.store import Store, digest, digest_bytes
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,7 @@ class DetectInputs:
             digests["adversarial"] = digest({k: twin.digest for k, twin in supplied.items()})
             notes.append(f"{len(supplied)} of {len(originals)} images have a supplied twin.")
         if settings.calibration:
-            found = check_pictures(image_files([Path(settings.calibration).expanduser()]), store)
-            used = {source.picture.digest for source in splits.tested}
-            calibration = list({p.digest: p for p in found if p.digest not in used}.values())
-            if not calibration:
-                raise InputError(f"every image in {settings.calibration} is in the data too")
+            calibration = _calibration(settings.calibration, splits.tested, model, store)
             digests["calibration"] = digest(sorted(picture.digest for picture in calibration))
             notes.append(
                 f"Thresholds are set on {len(calibration)} images that are not in the data."
@@ -88,6 +84,29 @@ def _usable_features(settings: DetectSettings, readable: Readable) -> tuple[str,
     for features in settings.features:
         readable.quantities(features, None)
     return settings.features
+
+
+def _calibration(
+    folder: str, sources: list[Source], model: StudiedModel, store: Store
+) -> list[Picture]:
+    """The folder's distinct images that are not in the data too."""
+    framing = model.pipeline.framing
+    if framing is None:
+        raise InputError("calibration takes pictures, but the data's images are not pictures")
+    are_files = isinstance(sources[0].picture, Picture)
+
+    def identity(picture: AnyPicture) -> str:
+        # A data set's images have no files, so only their pixels can be compared.
+        if are_files:
+            return picture.digest
+        return digest_bytes(load_pixels([picture], framing).contiguous().numpy())
+
+    used = {identity(source.picture) for source in sources}
+    found = check_pictures(image_files([Path(folder).expanduser()]), store)
+    distinct = {identity(picture): picture for picture in found}
+    if not (new := [picture for each, picture in distinct.items() if each not in used]):
+        raise InputError(f"{folder} holds no image that is not in the data too")
+    return new
 
 
 def _relabelled(sources: list[Source], labels: dict[str, str]) -> list[Source]:

@@ -86,7 +86,7 @@ class SavedDetector:
         ``images`` is a file, a folder, a PIL image, an array or a tensor of grey levels or of
         floats in [0, 1], a batch, or a list of any of these. A score above zero is flagged.
         """
-        return self._score(LooseImages(images, Store.at(cache)))
+        return self._score(LooseImages(images, self.framing, Store.at(cache)))
 
     def _score(self, images: LooseImages) -> pd.DataFrame:
         with self._subject.in_use():
@@ -96,7 +96,7 @@ class SavedDetector:
 
     def _batches(self, images: LooseImages) -> Iterator[Tensor]:
         batches = spans(len(images.names), self._subject.batch_size)
-        return prefetched(lambda span: images.load(span, self.framing), batches)
+        return prefetched(images.load, batches)
 
     def _score_batch(self, levels: Tensor) -> tuple[np.ndarray, np.ndarray]:
         classifier = self._detector.classifier
@@ -122,13 +122,13 @@ class SavedDetector:
         given = {} if asked is None else {"false_positive_rate": asked}
         rate, clean = (
             DetectorSettings.parse(given).false_positive_rate,
-            LooseImages(images, Store.at()),
+            LooseImages(images, self.framing, Store.at()),
         )
         require_images(len(clean.names), rate)
         other = copy.copy(self)
-        other._detector = self._detector.raised(
-            threshold_for(self._score(clean)["score"].to_numpy(), rate)
-        )
+        # Copies of an image have one score, and count once.
+        scores = np.unique(self._score(clean)["score"])
+        other._detector = self._detector.raised(threshold_for(scores, rate))
         other._saved = {**self._saved, "false_positive_rate": rate}
         return other
 

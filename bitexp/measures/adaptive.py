@@ -67,7 +67,7 @@ def attack_adaptively(
     task.pipeline.fill(pictures, variants=[variant], wanted=task.quantities)
     clean, attacked = (task.samples(each, pictures) for each in (CLEAN, variant))
     fooled, flagged = attacked["prediction"] != clean["prediction"], detector(attacked) > 0
-    metrics = {"adaptive_images": float(len(pictures))}
+    metrics = {"adaptive_images": float(len(pictures)), "adaptive_epsilon": epsilon}
     metrics |= share_with_interval("adaptive_evasion_rate", fooled & ~flagged)
     metrics |= share_with_interval("adaptive_attack_success", fooled)
     return Record(metrics=metrics | share_with_interval("adaptive_caught", flagged[fooled]))

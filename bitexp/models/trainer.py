@@ -16,9 +16,11 @@ from lightning.pytorch.utilities.seed import isolate_rng
 def quiet_trainer(device: str) -> Iterator[Trainer]:
     """A Trainer for one job on one device."""
     where = torch.device(device)
-    logger = logging.getLogger("lightning.pytorch")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    # Lightning's two packages share their messages, under the name of the one imported last.
+    loggers = map(logging.getLogger, ("lightning.pytorch", "pytorch_lightning"))
+    levels = {logger: logger.level for logger in loggers}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
     try:
         # After seed_everything, every Trainer run would set the process's seeds again.
         with warnings.catch_warnings(), isolate_rng(include_cuda=False):
@@ -44,4 +46,5 @@ def quiet_trainer(device: str) -> Iterator[Trainer]:
             raise error.__context__ from None
         raise
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)

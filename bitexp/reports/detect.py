@@ -83,7 +83,8 @@ def report(sweep: Record) -> Report:
 
 def _findings(sweep: Record, labelled: dict[str, Record]) -> list[Section]:
     adaptive = (
-        "An attack that knows the detector evades when it fools the model and is not flagged."
+        "An attack that knows the detector evades when it fools the model and is not flagged. "
+        "It has the trial's largest epsilon."
         if any("adaptive_images" in trial.metrics for trial in labelled.values())
         else "No attack here knows the detector; expect one that does (--adaptive) to beat it."
     )

@@ -111,6 +111,9 @@ class DetectSettings(ImageSettings, ModelSettings, AttackSettings, DetectorSetti
     def _attacks_can_run(self) -> Self:
         if SUPPLIED in self.attacks and not self.adversarial:
             raise ValueError("the attack 'supplied' needs --adversarial DIR")
+        asks_for_a_rate = self.calibration or "false_positive_rate" in self.model_fields_set
+        if asks_for_a_rate and not any(map(self.rate_for, self.features)):
+            raise ValueError("the paper's threshold is not calibrated; add --threshold calibrated")
         if self.one_detector and self.sampler != "grid":
             raise ValueError("one_detector pools every epsilon, so it cannot go with a search")
         return self

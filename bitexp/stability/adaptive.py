@@ -46,7 +46,8 @@ def attack_detector(
     """
     if steps < 1:
         raise InputError(f"an attack needs at least one step, got {steps}")
-    levels, budget = as_levels(images).cpu(), grey_levels(epsilon)
+    levels = images.float() if isinstance(detector, BitDetector) else as_levels(images)
+    levels, budget = levels.cpu(), grey_levels(epsilon)
     with subject.in_use(), torch.inference_mode(False), torch.enable_grad():
         attacked, target = torch.empty_like(images), _target(subject, detector, taps)
         subject.require_gradients()
