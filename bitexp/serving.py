@@ -40,8 +40,7 @@ class ServedDetector:
 
         try:
             # Channels go first, so that no tiny picture is taken for another shape.
-            pictures = [picture.transpose(2, 0, 1) for picture in images]
-            return self._detector.score(pictures).drop(columns="image")
+            return self._detector.score(images.transpose(0, 3, 1, 2)).drop(columns="image")
         except InputError as error:
             raise MlflowException.invalid_parameter_value(str(error)) from None
 
