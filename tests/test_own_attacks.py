@@ -254,7 +254,8 @@ def test_compare_reports_the_attacks_that_it_was_given(swept, model):
 
 def test_detect_takes_a_function_and_its_pool_alone_is_the_papers(swept, model):
     experiment = Detect.build(DetectSettings.parse(swept | {"model": model}), Store.at())
-    point = {"epsilon": 0.1, "layer": experiment.axes["layer"].values[0], "k": 8}
+    layer = experiment.axes["layer"].values[0]
+    point = {"epsilon": 0.1, "layer": layer, "k": 8, "features": "selected"}
     assert "epsilon" not in experiment.canonical(point | {"attack": "ddn"})
     assert trial(experiment, point | {"attack": "one_step"}).metrics["attack_success"] > 0.5
     pooled = DetectSettings.parse(swept | {"model": model, "attacks": "all"})

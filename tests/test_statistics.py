@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from bitexp.analysis.baselines import Mahalanobis
+from bitexp.detection.mahalanobis import Mahalanobis
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -94,6 +94,7 @@ def test_detection_measures_equal_scikit_learn(seed, count, decimals):
         metrics.roc_auc_score(truth, scores, sample_weight=weights),
         metrics.average_precision_score(truth, scores, sample_weight=weights),
         hits[alarms <= 0.05].max(),
+        metrics.recall_score(truth, scores > 0, sample_weight=weights),
     ]
     assert weighted_measures(truth, scores, weights[None])[:, 0] == pytest.approx(expected)
 

@@ -25,7 +25,7 @@ from bitexp.pipeline.quantities import VERDICT, Quantity, Stability, read_quanti
 from bitexp.records import Record, grouped
 from bitexp.settings.detectors import DetectorSettings
 from bitexp.stability.detector import StabilityDetector
-from bitexp.store import Store
+from bitexp.store import Store, digest_bytes
 from bitexp.threads import prefetched, spans
 
 
@@ -86,13 +86,20 @@ class SavedDetector:
         ``images`` is a file, a folder, a PIL image, an array or a tensor of grey levels or of
         floats in [0, 1], a batch, or a list of any of these. A score above zero is flagged.
         """
-        return self._score(LooseImages(images, self.framing, Store.at(cache)))
-
-    def _score(self, images: LooseImages) -> pd.DataFrame:
+        given = LooseImages(images, self.framing, Store.at(cache))
         with self._subject.in_use():
-            scores, predictions = zip(*map(self._score_batch, self._batches(images)), strict=True)
-        table = pd.DataFrame({"image": images.names, "score": np.concatenate(scores)})
+            scores, predictions = zip(*map(self._score_batch, self._batches(given)), strict=True)
+        table = pd.DataFrame({"image": given.names, "score": np.concatenate(scores)})
         return table.assign(flagged=table["score"] > 0, prediction=np.concatenate(predictions))
+
+    def _distinct_scores(self, images: LooseImages) -> np.ndarray:
+        """A score for each different image: copies would pass for more evidence than they are."""
+        scores: dict[str, float] = {}
+        with self._subject.in_use():
+            for levels in self._batches(images):
+                digests = [digest_bytes(image) for image in levels.contiguous().numpy()]
+                scores.update(zip(digests, self._score_batch(levels)[0], strict=True))
+        return np.array(list(scores.values()))
 
     def _batches(self, images: LooseImages) -> Iterator[Tensor]:
         batches = spans(len(images.names), self._subject.batch_size)
@@ -126,9 +133,7 @@ class SavedDetector:
         )
         require_images(len(clean.names), rate)
         other = copy.copy(self)
-        # Copies of an image have one score, and count once.
-        scores = np.unique(self._score(clean)["score"])
-        other._detector = self._detector.raised(threshold_for(scores, rate))
+        other._detector = self._detector.raised(threshold_for(self._distinct_scores(clean), rate))
         other._saved = {**self._saved, "false_positive_rate": rate}
         return other
 
