@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from bitexp.detection.mahalanobis import Mahalanobis
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -10,6 +9,7 @@ from sklearn.covariance import LedoitWolf
 from sklearn.feature_selection import f_classif
 
 from bitexp.analysis.ranking import MEASURES, resampled_measures, weighted_measures, with_interval
+from bitexp.detection.mahalanobis import Mahalanobis
 from bitexp.measures.smearing import informative_units
 from bitexp.records import Record
 from bitexp.reports.claims import claims
