@@ -1,4 +1,4 @@
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ def plan(**changes):
         "weight_decay": 0.0,
         "batch_size": 270,
     }
-    return Plan(*((values | changes)[field.name] for field in fields(Plan)))
+    return Plan.of(values | changes)
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +42,9 @@ CASES = [
     {"rate": 0.3, "width": 3, "weight_decay": 0.01, "stop_images": 20},
     DESCRIBED | {"rate": 0.4, "width": 37},
     {"dropout_on": "hidden", "width": 32},
+    {"adversarial_epsilon": 0.1, "width": 3},
+    {"l1_penalty": 1e-4, "smearing_penalty": 0.3, "width": 32},
+    DESCRIBED | {"adversarial_epsilon": 0.05, "smearing_penalty": 0.1, "width": 17},
 ]
 CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -74,6 +77,7 @@ def test_sparse_and_dense_forms_agree(data, changes, classes, device):
         {"stop_images": 20},
         {"width": 7},
         {"seed": 1, "rate": 0.3, "weight_decay": 0.1},
+        {"adversarial_epsilon": 0.1, "l1_penalty": 1e-4, "smearing_penalty": 0.2},
     ],
     ids=",".join,
 )
@@ -89,20 +93,37 @@ def test_each_network_of_a_dense_stack_keeps_its_own_settings(data, changes):
     assert stacked.accuracies == pytest.approx(alone.accuracies)
 
 
-def test_training_equals_a_plain_torch_loop(data):
-    form, network = SparseForm(*data), Network.initial(plan(weight_decay=0.001), 784, 10)
+def unexplained_variance(hidden, labels):
+    class_means = torch.stack([hidden[labels == label].mean(dim=0) for label in range(10)])
+    explained = class_means[labels].var(dim=0, correction=0)
+    return (1 - explained / (hidden.var(dim=0, correction=0) + 0.01)).mean()
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "l1", "smearing"), [(0, 0, 0), (0.1, 0, 0), (0, 1e-4, 0), (0, 0, 0.2)]
+)
+def test_training_equals_a_plain_torch_loop(data, epsilon, l1, smearing):
+    remedies = {"adversarial_epsilon": epsilon, "l1_penalty": l1, "smearing_penalty": smearing}
+    form, network = SparseForm(*data), Network.initial(plan(weight_decay=1e-3, **remedies), 784, 10)
     network.snapshots["start"] = network.state[0].copy()
     model = network.module("start").requires_grad_()
     assert 0.99 / 28 < model[0].weight.abs().max() <= 1 / 28
     optimiser = torch.optim.Adam(model.parameters(), 0.001, weight_decay=0.001)
-    images, targets = torch.from_numpy(data[0]) / 255, torch.eye(10)[data[1]] * 2 - 1
+    images, labels = torch.from_numpy(data[0]) / 255, torch.from_numpy(data[1])
+
+    def error(batch, classes):
+        return torch.nn.functional.mse_loss(model(batch), torch.eye(10)[classes] * 2 - 1)
+
     for _ in range(3):
         (order, keys), _ = network.draw_epoch(form.members)
         kept = mask_draw(np.arange(784), keys[:, None].astype(np.int64)) >= 0.19 * 2**32
-        dropped = images[order] * torch.from_numpy(kept) / 0.81
-        for batch, target in zip(dropped.split(270), targets[order].split(270), strict=True):
+        parts = images[order], torch.from_numpy(kept) / 0.81, labels[order]
+        for clean, mask, classes in zip(*(part.split(270) for part in parts), strict=True):
+            (slope,) = torch.autograd.grad(error(clean.requires_grad_() * mask, classes), clean)
+            batch = (clean.detach() + epsilon * slope.sign()).clamp(0, 1) * mask
+            loss = error(batch, classes) + l1 * model[0].weight.abs().sum()
             optimiser.zero_grad()
-            torch.nn.functional.mse_loss(model(batch), target).backward()
+            (loss + smearing * unexplained_variance(model[:2](batch), classes)).backward()
             optimiser.step()
         form.advance([network])
     network.snapshots["end"] = network.state[0]

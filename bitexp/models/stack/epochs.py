@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from bitexp.models.stack import kernel
+from bitexp.models.stack.compiling import aligned, padded
 from bitexp.models.stack.lanes import LANES
 from bitexp.models.stack.network import Draw, Network
+from bitexp.models.stack.remedies import smearing_penalty
 from bitexp.models.stack.rules import adam, bias_corrections, mask_draw
 from bitexp.threads import parallel_map, spans
 
@@ -34,14 +36,14 @@ class Form:
 def _blocked_layout(pixels: int, width: int, classes: int) -> tuple[np.ndarray, int]:
     """Where each weight lies in the kernel's blocks, and their total size."""
     places, size = [], 0
-    second_rows = kernel.padded(width + 1, kernel.UNROLL)
+    second_rows = padded(width + 1, kernel.UNROLL)
     for inputs, rows, outputs in (
         (pixels + 1, pixels + 1, width),
         (width + 1, second_rows, classes),
     ):
         row, unit = np.divmod(np.arange(inputs * outputs), outputs)
         places.append(size + (unit // LANES * rows + row) * LANES + unit % LANES)
-        size += kernel.padded(outputs, LANES) * rows
+        size += padded(outputs, LANES) * rows
     return np.concatenate(places), size
 
 
@@ -51,7 +53,7 @@ class SparseForm(Form):
     def __init__(self, images: np.ndarray, labels: np.ndarray, classes: int) -> None:
         super().__init__(images, labels, classes)
         entries, starts = kernel.sparse_entries(images)
-        self.data = kernel.SparseImages(entries, starts, labels, self.pixels, classes)
+        self.data = kernel.SparseImages(images, entries, starts, labels, self.pixels, classes)
 
     def advance(self, networks: list[Network]) -> None:
         """Trains each network for an epoch, and runs its stop check."""
@@ -71,16 +73,17 @@ class SparseForm(Form):
             weight_decay=plan.weight_decay,
         )
         places, size = _blocked_layout(self.pixels, plan.width, self.classes)
-        state = kernel.aligned(3 * size).reshape(3, size)
+        state = aligned(3 * size).reshape(3, size)
         for blocked, row in zip(state, network.state, strict=True):
             blocked[places] = row
         training, check = network.draw_epoch(self.members)
         step = network.epoch * plan.steps_per_epoch(len(self.labels))
         outputs = np.empty((len(check.order), self.classes), np.float32)
-        loss = kernel.run_pass(self.data, how, state, *training, step, outputs[:0])
+        remedies = plan.remedies if any(plan.remedies) else None
+        loss = kernel.run_pass(self.data, how, remedies, state, *training, step, outputs[:0])
         if not plan.stop_with_dropout:
             how = how._replace(input_threshold=0, hidden_threshold=0)
-        kernel.run_pass(self.data, how, state, *check, step, outputs)
+        kernel.run_pass(self.data, how, None, state, *check, step, outputs)
         network.state = state.take(places, axis=1)
         network.finish_epoch(loss, outputs, self.labels[check.order], len(self.labels))
 
@@ -92,6 +95,7 @@ class DenseForm(Form):
         super().__init__(images, labels, classes)
         self.device = device
         self.images = torch.tensor(images, device=device)
+        self.image_labels = torch.tensor(labels, device=device)
         self.is_class = torch.tensor(labels[:, None] == np.arange(classes), device=device)
 
     def advance(self, networks: list[Network]) -> None:
@@ -110,15 +114,11 @@ class DenseForm(Form):
         step = self._tensor([[float(n.epoch * plan.steps_per_epoch(count))] for n in networks])
         losses = torch.zeros(len(networks), device=self.device)
         for order, keys in self._batches([training for training, _ in draws], plan.batch_size):
-            with torch.enable_grad():
-                outputs = self._forward(networks, weights.requires_grad_(), order, keys)
-                targets = torch.where(self.is_class[order], 1.0, plan.off_target)
-                errors = (outputs - targets).square().mean(dim=(1, 2))
-                (gradient,) = torch.autograd.grad(errors.sum(), weights)
+            gradient, errors = self._gradient(networks, weights, order, keys)
             step = step + 1
             first, second = (c.float() for c in bias_corrections(step))
             weights, means, squares = adam(
-                weights.detach(),
+                weights,
                 means,
                 squares,
                 gradient,
@@ -126,10 +126,12 @@ class DenseForm(Form):
                 first * plan.learning_rate,
                 second,
             )
-            losses += errors.detach() * order.shape[1] / count
+            losses += errors * order.shape[1] / count
         checks = [check for _, check in draws]
         checked = [
-            self._forward(networks, weights, order, keys if plan.stop_with_dropout else None)
+            self._forward(
+                networks, weights, self.images[order] / 255, keys if plan.stop_with_dropout else None
+            )[1]
             for order, keys in self._batches(checks, plan.batch_size)
         ]
         states = torch.stack([weights, means, squares], dim=1).cpu().numpy()
@@ -138,7 +140,35 @@ class DenseForm(Form):
             network.state = state
             network.finish_epoch(loss, outputs_, self.labels[check.order], count)
 
-    def _tensor(self, rows: list) -> Tensor:
+    @torch.enable_grad()
+    def _gradient(
+        self, networks: list[Network], weights: Tensor, order: Tensor, keys: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each network's gradient of its loss on its batch, and its mean squared error."""
+        epsilons, l1, smearing = np.array([n.plan.remedies for n in networks], np.float32).T
+        targets = torch.where(self.is_class[order], 1.0, networks[0].plan.off_target)
+
+        def errors_of(outputs: Tensor) -> Tensor:
+            return (outputs - targets).square().mean(dim=(1, 2))
+
+        images = self.images[order] / 255
+        if epsilons.any():
+            _, outputs = self._forward(networks, weights, images.requires_grad_(), keys)
+            (slopes,) = torch.autograd.grad(errors_of(outputs).sum(), images)
+            sizes = self._tensor(epsilons)[:, None, None]
+            images = slopes.sign_().mul_(sizes).add_(images.detach()).clamp_(0, 1)
+        weights = weights.detach().requires_grad_()
+        hidden, outputs = self._forward(networks, weights, images, keys)
+        losses = errors = errors_of(outputs)
+        if l1.any():
+            input_weights = networks[0].layers(weights)[0][:, :-1]
+            losses = losses + self._tensor(l1) * input_weights.abs().sum(dim=(1, 2))
+        if smearing.any():
+            penalties = smearing_penalty(hidden, self.image_labels[order])
+            losses = losses + self._tensor(smearing) * penalties
+        return torch.autograd.grad(losses.sum(), weights)[0], errors.detach()
+
+    def _tensor(self, rows: list | np.ndarray) -> Tensor:
         return torch.from_numpy(np.array(rows)).to(self.device)
 
     def _batches(self, draws: list[Draw], size: int) -> list[tuple[Tensor, Tensor]]:
@@ -147,23 +177,26 @@ class DenseForm(Form):
         return [(order[:, span], keys[:, span]) for span in spans(order.shape[1], size)]
 
     def _forward(
-        self, networks: list[Network], weights: Tensor, order: Tensor, keys: Tensor | None
-    ) -> Tensor:
+        self, networks: list[Network], weights: Tensor, images: Tensor, keys: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The hidden values as the second layer gets them, and the outputs."""
         plan = networks[0].plan
 
-        def through(values: Tensor, layer: str, matrix: Tensor) -> Tensor:
-            if keys is not None and layer == plan.dropout_on:
-                draws = mask_draw(
-                    torch.arange(values.shape[2], device=self.device), keys[..., None]
-                )
-                least = self._tensor([[[n.plan.threshold(layer)]] for n in networks])
-                kept = self._tensor([[[1 - n.plan.effective_rate]] for n in networks]).float()
-                values = values * (draws >= least) / kept
+        def dropped(values: Tensor, layer: str) -> Tensor:
+            if keys is None or layer != plan.dropout_on:
+                return values
+            draws = mask_draw(torch.arange(values.shape[2], device=self.device), keys[..., None])
+            least = self._tensor([[[n.plan.threshold(layer)]] for n in networks])
+            kept = self._tensor([[[1 - n.plan.effective_rate]] for n in networks]).float()
+            return values * (draws >= least) / kept
+
+        def through(values: Tensor, matrix: Tensor) -> Tensor:
             return torch.baddbmm(matrix[:, -1:], values, matrix[:, :-1])
 
         first, second = networks[0].layers(weights)
-        sums = through(through(self.images[order] / 255, "input", first).tanh(), "hidden", second)
-        return sums.sigmoid() if plan.output == "sigmoid" else sums.tanh()
+        hidden = dropped(through(dropped(images, "input"), first).tanh(), "hidden")
+        sums = through(hidden, second)
+        return hidden, sums.sigmoid() if plan.output == "sigmoid" else sums.tanh()
 
 
 def best_form(images: np.ndarray, labels: np.ndarray, classes: int, device: str) -> Form:

@@ -8,8 +8,9 @@ are then the same two loops over (row, value) entries.
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from bitexp.models.stack import adversary, penalties
+from bitexp.models.stack.compiling import aligned, compiled, f32, padded
 from bitexp.models.stack.lanes import (
     LANES,
     compress,
@@ -20,10 +21,9 @@ from bitexp.models.stack.lanes import (
     store,
     zeros,
 )
+from bitexp.models.stack.remedies import Remedies
 from bitexp.models.stack.rules import adam, bias_corrections, mask_draw
 
-compiled = njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
-f32 = np.float32
 UNROLL = 4
 _TILE = 250
 _LOOKAHEAD = 4
@@ -33,8 +33,10 @@ class SparseImages(NamedTuple):
     """Non-zero pixels, each image padded with zeros to whole vectors.
 
     An entry is the float32 of the grey level, whose low 16 bits are free and hold the position.
+    ``levels`` are the same images whole, for attacks.
     """
 
+    levels: np.ndarray
     entries: np.ndarray
     starts: np.ndarray
     labels: np.ndarray
@@ -57,12 +59,6 @@ class Pass(NamedTuple):
 
 
 @compiled
-def padded(count: int, multiple: int) -> int:
-    """The count, rounded up to a multiple."""
-    return (count + multiple - 1) // multiple * multiple
-
-
-@compiled
 def sparse_entries(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The ``entries`` and ``starts`` of ``SparseImages``, from ``[image, pixel]`` grey levels."""
     starts = np.zeros(len(images) + 1, np.int64)
@@ -79,14 +75,6 @@ def sparse_entries(images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return entries, starts
 
 
-@compiled
-def aligned(size: int) -> np.ndarray:
-    """Zeros that start on a cache line, so that no vector straddles two."""
-    spare = np.zeros(size + LANES, np.float32)
-    skip = (64 - np.int64(spare.ctypes.data) % 64) % 64 // 4
-    return spare[skip : skip + size]
-
-
 class _Entries(NamedTuple):
     """A tile's inputs to one product. Each image's count is a multiple of ``UNROLL``."""
 
@@ -97,10 +85,10 @@ class _Entries(NamedTuple):
 
 
 @compiled
-def _dense_entries(stride: int, count: int) -> _Entries:
-    rows = (np.arange(_TILE * stride) % stride * LANES).astype(np.uint32)
-    starts = np.arange(_TILE) * stride
-    return _Entries(rows, aligned(_TILE * stride), starts, starts + count)
+def _dense_entries(tile: int, stride: int, count: int) -> _Entries:
+    rows = (np.arange(tile * stride) % stride * LANES).astype(np.uint32)
+    starts = np.arange(tile) * stride
+    return _Entries(rows, aligned(tile * stride), starts, starts + count)
 
 
 @compiled
@@ -134,7 +122,7 @@ def _drop_pixels(
 @compiled
 def _product(weights: np.ndarray, blocks: int, x: _Entries, count: int, out: np.ndarray) -> None:
     rows, values, starts, stops = x
-    stride = len(out) // _TILE
+    stride = len(out) // len(starts)
     for block in range(blocks):
         w = weights[block * (len(weights) // blocks) :]
         for i in range(count):
@@ -154,7 +142,7 @@ def _add_gradient(
     gradient: np.ndarray, blocks: int, x: _Entries, count: int, deltas: np.ndarray
 ) -> None:
     rows, values, starts, stops = x
-    stride = len(deltas) // _TILE
+    stride = len(deltas) // len(starts)
     for block in range(blocks):
         g = gradient[block * (len(gradient) // blocks) :]
         for i in range(count):
@@ -183,7 +171,7 @@ def _activate_hidden(
     hidden: np.ndarray, slopes: np.ndarray, keys: np.ndarray, scale: np.float32, how: Pass
 ) -> None:
     """Turns sums into activations, and leaves in ``slopes`` their derivatives by the sums."""
-    stride = len(hidden) // _TILE
+    stride = padded(how.width + 1, LANES)
     for j in range(len(keys) * stride):
         hidden[j] = value = _tanh(hidden[j] * scale)
         slopes[j] = (f32(1) - value * value) * scale
@@ -219,17 +207,89 @@ def _update(state: np.ndarray, gradient: np.ndarray, step: int, how: Pass) -> No
     first, second = bias_corrections(np.float64(step))
     decay, size, unbias = f32(how.weight_decay), f32(how.learning_rate * first), f32(second)
     weights, means, squares = state[0], state[1], state[2]
-    for j in range(len(gradient)):
+    for j in range(len(weights)):
         weights[j], means[j], squares[j] = adam(
             weights[j], means[j], squares[j], gradient[j], decay, size, unbias
         )
         gradient[j] = 0
 
 
+class _Upper(NamedTuple):
+    """A tile's values above the first layer's sums, and the weights that they pass through.
+
+    ``back`` is the second layer transposed. ``deltas`` are the loss's derivatives by the hidden
+    values, and ``slopes`` those of the hidden values by their sums.
+    """
+
+    second: np.ndarray
+    back: np.ndarray
+    hidden: _Entries
+    output: _Entries
+    slopes: np.ndarray
+    deltas: np.ndarray
+    targets: np.ndarray
+    used: np.ndarray
+    classes: int
+
+
+@compiled
+def _room_for_upper(second: np.ndarray, tile: int, width: int, classes: int) -> _Upper:
+    output_rows, output_stride = padded(classes, UNROLL), padded(classes, LANES)
+    hidden = _dense_entries(tile, padded(width + 1, LANES), padded(width + 1, UNROLL))
+    output = _dense_entries(tile, output_stride, output_rows)
+    back = aligned(padded(width, LANES) * output_rows)
+    slopes, deltas = aligned(len(hidden.values)), aligned(len(hidden.values))
+    used = (np.arange(len(output.values)) % output_stride < classes).astype(np.float32)
+    return _Upper(second, back, hidden, output, slopes, deltas, aligned(len(used)), used, classes)
+
+
+@compiled
+def _transpose_second(upper: _Upper, width: int) -> None:
+    hidden_rows, output_rows = padded(width + 1, UNROLL), padded(upper.classes, UNROLL)
+    second, back = upper.second, upper.back
+    for unit in range(width):
+        for c in range(upper.classes):
+            source = (c // LANES * hidden_rows + unit) * LANES + c % LANES
+            back[(unit // LANES * output_rows + c) * LANES + unit % LANES] = second[source]
+
+
+@compiled
+def _forward(upper: _Upper, keys: np.ndarray, scale: np.float32, how: Pass) -> None:
+    """From the first layer's sums to the outputs."""
+    outputs, stride = upper.output.values, padded(upper.classes, LANES)
+    _activate_hidden(upper.hidden.values, upper.slopes, keys, scale, how)
+    _product(upper.second, stride // LANES, upper.hidden, len(keys), outputs)
+    half, shift = (f32(0.5), f32(0.5)) if how.sigmoid else (f32(1), f32(0))
+    for j in range(len(keys) * stride):
+        outputs[j] = _tanh(outputs[j] * half) * half + shift
+
+
+@compiled
+def _backward(upper: _Upper, labels: np.ndarray, batch_size: int, how: Pass) -> float:
+    """From the outputs to ``deltas``; returns the squared error."""
+    count, stride, targets = len(labels), padded(upper.classes, LANES), upper.targets
+    targets[:] = how.off_target
+    for i in range(count):
+        targets[i * stride + labels[i]] = 1
+    mean = 2 / (batch_size * upper.classes)
+    error = _output_deltas(upper.output.values, targets, upper.used, count * stride, mean, how)
+    _product(upper.back, padded(how.width, LANES) // LANES, upper.output, count, upper.deltas)
+    return error
+
+
+@compiled
+def _through_activation(upper: _Upper) -> None:
+    """Turns ``deltas`` into derivatives by the first layer's sums."""
+    deltas, slopes = upper.deltas, upper.slopes
+    for j in range(len(deltas)):
+        deltas[j] *= slopes[j]
+
+
 @compiled
 def run_pass(
     data: SparseImages,
     how: Pass,
+    remedies: Remedies | None,
     state: np.ndarray,
     order: np.ndarray,
     keys: np.ndarray,
@@ -238,61 +298,70 @@ def run_pass(
 ) -> float:
     """Runs the images in order, with the masks of their keys.
 
-    With empty ``results`` it trains, taking ``step`` steps as done, and returns the mean loss.
+    With empty ``results`` it trains, taking ``step`` steps as done, and returns the mean error.
     Otherwise it fills ``results`` with the outputs. ``state`` holds the weights and Adam's moments.
+    Where ``remedies`` is None, numba compiles none of their code.
     """
-    width, classes = how.width, data.classes
-    hidden_blocks, output_blocks = padded(width, LANES) // LANES, padded(classes, LANES) // LANES
-    hidden_rows, output_rows = padded(width + 1, UNROLL), padded(classes, UNROLL)
-    hidden_stride, output_stride = padded(width + 1, LANES), output_blocks * LANES
-    split = hidden_blocks * (data.pixels + 1) * LANES
-    first, second = state[0, :split], state[0, split:]
-    gradient, back = aligned(state.shape[1]), aligned(hidden_blocks * output_rows * LANES)
-
-    room = _TILE * (data.pixels + UNROLL) + 2 * LANES
-    bounds = np.empty((2, _TILE), np.int64)
-    pixels = _Entries(np.empty(room, np.uint32), np.empty(room, np.float32), bounds[0], bounds[1])
-    hidden = _dense_entries(hidden_stride, hidden_rows)
-    output = _dense_entries(output_stride, output_rows)
-    slopes, deltas = aligned(len(hidden.values)), aligned(len(hidden.values))
-    outputs, targets = output.values, aligned(len(output.values))
-    used = (np.arange(len(outputs)) % output_stride < classes).astype(np.float32)
+    width, classes, tile = how.width, data.classes, _TILE
+    hidden_blocks, hidden_stride = padded(width, LANES) // LANES, padded(width + 1, LANES)
+    output_stride, split = padded(classes, LANES), hidden_blocks * (data.pixels + 1) * LANES
+    # The smearing penalty needs the statistics of a whole batch.
+    if remedies is not None and remedies.smearing_penalty:
+        tile = min(how.batch_size, len(order))
+    room, is_attacked = padded(tile, adversary.ROWS_AT_ONCE), False
+    if remedies is not None:
+        is_attacked = remedies.adversarial_epsilon > 0
+        attacked = adversary.room_for_attacks(tile * is_attacked, data.pixels, width)
+    first, upper = state[0, :split], _room_for_upper(state[0, split:], room, width, classes)
+    sums, deltas = upper.hidden.values, upper.deltas
+    gradient = aligned(state.shape[1] + adversary.ROWS_AT_ONCE * LANES)[: state.shape[1]]
+    most, bounds = tile * (data.pixels + UNROLL) + 2 * LANES, np.empty((2, room), np.int64)
+    pixels = _Entries(np.empty(most, np.uint32), np.empty(most, np.float32), bounds[0], bounds[1])
     # Pixels stay whole grey levels; their scale is applied to the sums, and the bias undoes it.
     scale = f32((how.keep_scale if how.input_threshold else 1.0) / 255)
+    bias = 1 / float(scale)
 
     loss = 0.0
     for batch in range(0, len(order), how.batch_size):
         end = min(batch + how.batch_size, len(order))
-        for unit in range(width):
-            for c in range(classes):
-                source = (c // LANES * hidden_rows + unit) * LANES + c % LANES
-                back[(unit // LANES * output_rows + c) * LANES + unit % LANES] = second[source]
-        for start in range(batch, end, _TILE):
-            count = min(_TILE, end - start)
+        _transpose_second(upper, width)
+        if remedies is not None and is_attacked:
+            adversary.take_weights(attacked, first)
+        for start in range(batch, end, tile):
+            count = min(tile, end - start)
             images, masks = order[start : start + count], keys[start : start + count]
-            _drop_pixels(data, images, masks, how.input_threshold, 1 / float(scale), pixels)
-            _product(first, hidden_blocks, pixels, count, hidden.values)
-            _activate_hidden(hidden.values, slopes, masks, scale, how)
-            _product(second, output_blocks, hidden, count, outputs)
-            half, shift = (f32(0.5), f32(0.5)) if how.sigmoid else (f32(1), f32(0))
-            for j in range(count * output_stride):
-                outputs[j] = _tanh(outputs[j] * half) * half + shift
+            _drop_pixels(data, images, masks, how.input_threshold, bias, pixels)
+            _product(first, hidden_blocks, pixels, count, sums)
+            _forward(upper, masks, scale, how)
             if len(results):
                 for i in range(count):
                     for c in range(classes):
-                        results[start + i, c] = outputs[i * output_stride + c]
+                        results[start + i, c] = upper.output.values[i * output_stride + c]
                 continue
-            targets[:] = how.off_target
-            for i in range(count):
-                targets[i * output_stride + data.labels[images[i]]] = 1
-            mean = 2 / ((end - batch) * classes)
-            loss += _output_deltas(outputs, targets, used, count * output_stride, mean, how)
-            _add_gradient(gradient[split:], output_blocks, hidden, count, outputs)
-            _product(back, hidden_blocks, output, count, deltas)
-            for j in range(count * hidden_stride):
-                deltas[j] *= slopes[j]
-            _add_gradient(gradient[:split], hidden_blocks, pixels, count, deltas)
+            labels = data.labels[images]
+            if remedies is not None and is_attacked:
+                _backward(upper, labels, end - batch, how)
+                _through_activation(upper)
+                epsilon = remedies.adversarial_epsilon
+                adversary.attack(attacked, data.levels, images, deltas, hidden_stride, epsilon)
+                adversary.drop_pixels(attacked, masks, how.input_threshold, bias)
+                adversary.hidden_sums(attacked, first, count, sums, hidden_stride)
+                _forward(upper, masks, scale, how)
+            loss += _backward(upper, labels, end - batch, how)
+            outputs = upper.output.values
+            _add_gradient(gradient[split:], output_stride // LANES, upper.hidden, count, outputs)
+            if remedies is not None and remedies.smearing_penalty:
+                by_image = deltas.reshape(room, -1), sums.reshape(room, -1)
+                strength = remedies.smearing_penalty
+                penalties.add_smearing_gradient(*by_image, labels, classes, width, strength)
+            _through_activation(upper)
+            if remedies is not None and is_attacked:
+                adversary.add_gradient(attacked, gradient, count, deltas, hidden_stride)
+            else:
+                _add_gradient(gradient[:split], hidden_blocks, pixels, count, deltas)
         if not len(results):
+            if remedies is not None and remedies.l1_penalty:
+                penalties.add_l1_gradient(gradient, first, data.pixels, remedies.l1_penalty)
             step += 1
             _update(state, gradient, step, how)
     return loss / (len(order) * classes)

@@ -1,14 +1,16 @@
 """One network in training: its plan, its random draws, its state and its stop rule."""
 
 import math
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numba import njit
 from torch import nn
 
+from bitexp.models.stack.remedies import Remedies
 from bitexp.store import seed_from
 
 
@@ -34,6 +36,19 @@ class Plan:
     stop_with_dropout: bool
     stop_images: int
     stop_accuracy: float
+    adversarial_epsilon: float = 0.0
+    l1_penalty: float = 0.0
+    smearing_penalty: float = 0.0
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Plan":
+        """The plan among some settings and swept values."""
+        return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
+
+    @property
+    def remedies(self) -> Remedies:
+        """The strength of each remedy."""
+        return Remedies(*(float(getattr(self, name)) for name in Remedies._fields))
 
     @property
     def effective_rate(self) -> float:
@@ -64,7 +79,8 @@ class Plan:
 
     def shared(self) -> "Plan":
         """The plan without what may differ within a batched product; equal ones can share one."""
-        return replace(self, seed=0, replicate=0, rate=0.0, weight_decay=0.0)
+        strengths: dict = dict.fromkeys(["rate", "weight_decay", *Remedies._fields], 0.0)
+        return replace(self, seed=0, replicate=0, **strengths)
 
     def entropy(self) -> int:
         """The root of its draws. When it stops is left out, so a longer run extends a shorter."""
@@ -72,6 +88,7 @@ class Plan:
             *(self.seed, self.replicate, self.rate, self.width, self.weight_decay, self.output),
             *(self.targets, self.dropout_on, self.dropout_repeats),
             *(self.learning_rate, self.batch_size),
+            *(self.remedies if any(self.remedies) else ()),
         )
 
 
