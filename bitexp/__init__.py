@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from bitexp.api import load_detector as load_detector
     from bitexp.api import redraw_report as redraw_report
     from bitexp.api import score_images as score_images
+    from bitexp.api import training_sweep as training_sweep
     from bitexp.bits.detector import BitDetector as BitDetector
     from bitexp.bits.fiedler import Partition as Partition
     from bitexp.bits.fiedler import fiedler_partition as fiedler_partition
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from bitexp.functions.plain import fgsm_accuracy as fgsm_accuracy
     from bitexp.functions.plain import hessian_correlation as hessian_correlation
     from bitexp.functions.plain import pgd_accuracy as pgd_accuracy
+    from bitexp.models.stack.remedies import smearing_penalty as smearing_penalty
     from bitexp.modularity.relay import relay_matrix as relay_matrix
     from bitexp.modularity.smearing import smearing as smearing
     from bitexp.records import Record as Record
@@ -69,6 +71,8 @@ _HOMES = {
     "score_images": "api",
     "select_bits": "bits.selection",
     "smearing": "modularity.smearing",
+    "smearing_penalty": "models.stack.remedies",
+    "training_sweep": "api",
 }
 __all__ = list(_HOMES)
 

@@ -1,5 +1,6 @@
 """Sweeps, reports and detectors from Python."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,7 +12,7 @@ from bitexp.detector_runs import log_recalibrated, logged_detector
 from bitexp.errors import InputError
 from bitexp.registry import EXPERIMENTS
 from bitexp.reports.publish import build_report, write_report
-from bitexp.reports.tables import results_table
+from bitexp.reports.results import results_table
 from bitexp.settings.recipes import with_recipe
 from bitexp.sweep.driver import run_sweep
 from bitexp.sweep.study import quiet_optuna
@@ -56,6 +57,23 @@ def detect_sweep(**settings: Any) -> SweepResult:
 def compare_sweep(**settings: Any) -> SweepResult:
     """Runs ``bitexp compare``. ``models`` is a list of names or modules, or a dict of them."""
     return _sweep("compare", settings)
+
+
+def training_sweep(
+    build: Callable[..., Any] | str | None = None,
+    train: Any = None,
+    test: Any = None,
+    **settings: Any,
+) -> SweepResult:
+    """Runs ``bitexp train``. Keywords are its other flags, with underscores.
+
+    ``build(**point)`` returns a fresh LightningModule for each point of ``axes``, a dictionary of
+    names and values. ``train`` and ``test`` are data sets of (image, label), loaders, or pairs of
+    arrays. Without ``test``, ``train`` may be a LightningDataModule or a name; data that has no
+    split of its own gets a seeded one.
+    """
+    given = {"module": build, "data": train if test is None else (train, test)}
+    return _sweep("train", settings | {k: v for k, v in given.items() if v is not None})
 
 
 def redraw_report(run_id: str, folder: str | Path | None = None) -> None:

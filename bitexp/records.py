@@ -11,6 +11,8 @@ Point = dict[str, Any]
 Table = list[dict[str, Any]]
 
 NOT_ENOUGH_DATA = "not enough data"
+# Holds the reason on a run that failed or was interrupted.
+FAILURE_TAG = "bitexp.stopped"
 
 
 class LayerRow(TypedDict):

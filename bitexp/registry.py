@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from bitexp.settings.base import SweepSettings
 from bitexp.settings.dropout import DropoutSettings
 from bitexp.settings.images import CompareSettings, DetectSettings, FiedlerSettings
+from bitexp.settings.train import TrainSettings
 
 
 @dataclass(frozen=True)
@@ -36,4 +37,5 @@ EXPERIMENTS = {
     "compare": Registration(
         CompareSettings, "bitexp.experiments.compare:Compare", "bitexp.reports.compare"
     ),
+    "train": Registration(TrainSettings, "bitexp.experiments.train:Train", "bitexp.reports.train"),
 }

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bitexp.models.stack.convergence import has_converged, learning_notes
+from bitexp.analysis.convergence import has_converged, learning_notes
 from bitexp.records import Record
 from bitexp.reports.claims import claims
 from bitexp.reports.networks import sample

@@ -20,7 +20,7 @@ from bitexp.tracking.location import Location
 
 # The real program, but saving its networks every few milliseconds instead of seconds.
 EAGER = (
-    "import bitexp.experiments.training as t; t.CHECKPOINT_SECONDS = 0.05; "
+    "import bitexp.experiments.dropout_jobs as t; t.CHECKPOINT_SECONDS = 0.05; "
     "import bitexp.cli; raise SystemExit(bitexp.cli.main())"
 )
 

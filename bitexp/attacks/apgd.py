@@ -1,8 +1,9 @@
 """Auto-PGD (Croce and Hein 2020) within an L-infinity budget."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,17 +38,62 @@ def checkpoints(steps: int) -> dict[int, int]:
     return reviews
 
 
-class _Highest:
-    """For each image, the point of highest loss among those offered, and its gradient."""
+class _Climb:
+    """The state of the attack. Every attribute has a row for each image that is still in it."""
 
-    def __init__(self, images: Tensor) -> None:
-        self.point, self.gradient = images.clone(), torch.zeros_like(images)
-        self.loss = images.new_full((len(images),), -torch.inf)
+    def __init__(self, images: Tensor, labels: Tensor, epsilon: float, noise: Tensor) -> None:
+        self.rows, self.labels = torch.arange(len(images), device=images.device), labels
+        self.low, self.high = (images - epsilon).clamp_(min=0), (images + epsilon).clamp_(max=1)
+        self.point = (images + epsilon * noise).clamp_(self.low, self.high)
+        self.size = images.new_full((len(images),), 2 * epsilon)
+        self.rises, self.was_halved = torch.zeros_like(labels), torch.zeros_like(labels).bool()
 
-    def offer(self, point: Tensor, gradient: Tensor, loss: Tensor) -> None:
-        higher = loss > self.loss
-        self.point[higher], self.gradient[higher] = point[higher], gradient[higher]
-        self.loss = torch.maximum(self.loss, loss)
+    def begin(self, gradient: Tensor, loss: Tensor) -> None:
+        """Takes what the model says of the random start."""
+        self.signs, self.previous = gradient.sign_(), self.point
+        self.best_point, self.best_signs = self.point.clone(), self.signs.clone()
+        self.loss = self.best_loss = self.reviewed_loss = loss
+
+    def note(self, gradient: Tensor, loss: Tensor) -> None:
+        """Takes what the model says of a later point."""
+        self.signs, higher = gradient.sign_(), (loss > self.best_loss).nonzero()[:, 0]
+        self.best_point.index_copy_(0, higher, self.point.index_select(0, higher))
+        self.best_signs.index_copy_(0, higher, self.signs.index_select(0, higher))
+        self.rises = self.rises + (loss > self.loss)
+        self.loss, self.best_loss = loss, torch.maximum(self.best_loss, loss)
+
+    def keep(self, kept: Tensor) -> None:
+        """Goes on with only these of its rows."""
+        for name, values in list(vars(self).items()):
+            setattr(self, name, values.index_select(0, kept))
+
+    def review(self, steps: int) -> None:
+        """An image that has stalled in the last steps goes back to its best, at half the size."""
+        has_stalled = ~self.was_halved & (self.best_loss <= self.reviewed_loss)
+        self.was_halved = (self.rises < _ENOUGH_RISES * steps) | has_stalled
+        self.size = torch.where(self.was_halved, self.size / 2, self.size)
+        self.reviewed_loss, self.rises = self.best_loss, torch.zeros_like(self.rises)
+        goes_back = by_image(self.was_halved, self.point)
+        self.point = torch.where(goes_back, self.best_point, self.point)
+        self.signs = torch.where(goes_back, self.best_signs, self.signs)
+
+    def step(self, *, with_momentum: bool) -> None:
+        """Moves to the next point."""
+        target = torch.addcmul(self.point, by_image(self.size, self.point), self.signs)
+        target.clamp_(self.low, self.high)
+        if with_momentum:
+            coasting = (2 * self.point).sub_(self.previous)
+            target = coasting.lerp_(target, _NEW_STEP_WEIGHT).clamp_(self.low, self.high)
+        self.previous, self.point = self.point, target
+
+
+class _Visit(NamedTuple):
+    """The images' rows in the batch, their points, the loss there, and which fool the model."""
+
+    rows: Tensor
+    point: Tensor
+    loss: Tensor
+    fools: Tensor
 
 
 @dataclass(frozen=True)
@@ -60,23 +106,28 @@ class APGD(BudgetedAttack):
 
     steps: int = 10
 
-    def perturb(
+    def _perturb(
         self, model: Model, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
     ) -> Tensor:
         """The point of highest loss that fools the model or, if none does, of highest loss."""
-        if not self.epsilon:
-            return images
         labels = labels_to_leave(model, images, labels)
-        return self._climb(model, images, labels, seeds, until_fooled=False)[0]
+        best, highest = images.clone(), images.new_full((len(images),), -torch.inf)
+        fooled = torch.zeros_like(labels, dtype=torch.bool)
+        for _, point, loss, fools in self._visits(model, images, labels, seeds, until_fooled=False):
+            better = torch.where(fools == fooled, loss > highest, fools)
+            best[better], highest[better] = point[better], loss[better]
+            fooled |= fools
+        return best
 
     def withstanding(
         self, model: Model, images: Tensor, labels: Tensor, seeds: Sequence[int]
     ) -> Tensor:
         """The rows that keep their label at every step. A fooled image is attacked no further."""
-        _, fooled = self._climb(model, images, labels, seeds, until_fooled=True)
-        return (~fooled).nonzero()[:, 0]
+        for visit in self._visits(model, images, labels, seeds, until_fooled=True):
+            standing = visit.rows[~visit.fools]
+        return standing
 
-    def _climb(
+    def _visits(
         self,
         model: Model,
         images: Tensor,
@@ -84,52 +135,22 @@ class APGD(BudgetedAttack):
         seeds: Sequence[int],
         *,
         until_fooled: bool,
-    ) -> tuple[Tensor, Tensor]:
-        """Each image's best point, and whether it fools the model."""
-        low, high = (images - self.epsilon).clamp(min=0), (images + self.epsilon).clamp(max=1)
-        point = (images + self.epsilon * uniform_noise(images, seeds).to(images)).clamp(low, high)
-        best, best_fooling = _Highest(images), _Highest(images)
-        fooled = torch.zeros_like(labels, dtype=torch.bool)
-        size = images.new_full((len(images),), 2 * self.epsilon)
-        previous, was_halved = point, torch.zeros_like(fooled)
-        reviews, losses = checkpoints(self.steps), []
+    ) -> Iterator[_Visit]:
+        climb = _Climb(images, labels, self.epsilon, uniform_noise(images, seeds).to(images))
+        reviews = checkpoints(self.steps)
         for step in range(self.steps + 1):
-            active = ~fooled if until_fooled else torch.ones_like(fooled)
-            if not active.any():
-                break
-            is_last = step == self.steps
-            gradient, loss, fools = _evaluate(model, point, labels, active, is_last=is_last)
-            fooled |= fools
-            best.offer(point, gradient, loss)
-            best_fooling.offer(point, gradient, loss.where(fools, -torch.inf))
-            losses.append(loss)
-            if step == 0:
-                reviewed_loss = loss
+            if is_last := step == self.steps:
+                logits = model.logits(climb.point)
+            else:
+                gradient, logits = model.gradient(climb.point, climb.labels, log_odds_against)
+            loss = log_odds_against(logits.to(images), climb.labels)
+            fools = logits.argmax(dim=1) != climb.labels
+            yield _Visit(climb.rows, climb.point, loss, fools)
+            if is_last or (until_fooled and fools.all()):
+                return
+            (climb.note if step else climb.begin)(gradient, loss)
+            if until_fooled and fools.any():
+                climb.keep((~fools).nonzero()[:, 0])
             if step in reviews:
-                rises = (torch.stack(losses[-reviews[step] - 1 :]).diff(dim=0) > 0).sum(dim=0)
-                has_stalled = ~was_halved & (best.loss <= reviewed_loss)
-                was_halved = (rises < _ENOUGH_RISES * reviews[step]) | has_stalled
-                size, reviewed_loss = torch.where(was_halved, size / 2, size), best.loss
-                point = torch.where(by_image(was_halved, images), best.point, point)
-                gradient = torch.where(by_image(was_halved, images), best.gradient, gradient)
-            target = (point + by_image(size, images) * gradient.sign()).clamp(low, high)
-            if step:
-                coasting = 2 * point - previous
-                target = torch.lerp(coasting, target, _NEW_STEP_WEIGHT).clamp(low, high)
-            previous, point = point, target
-        return torch.where(by_image(fooled, images), best_fooling.point, best.point), fooled
-
-
-def _evaluate(
-    model: Model, points: Tensor, labels: Tensor, active: Tensor, *, is_last: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradient, the loss and whether the model is fooled. Only active rows are run."""
-    gradient, fools = torch.zeros_like(points), torch.zeros_like(active)
-    loss = points.new_full((len(points),), -torch.inf)
-    if is_last:
-        logits = model.logits(points[active], scratch=True)
-    else:
-        gradient[active], logits = model.gradient(points[active], labels[active], log_odds_against)
-    loss[active] = log_odds_against(logits.to(loss), labels[active])
-    fools[active] = logits.argmax(dim=1) != labels[active]
-    return gradient, loss, fools
+                climb.review(reviews[step])
+            climb.step(with_momentum=step > 0)

@@ -62,6 +62,18 @@ class BudgetedAttack(Attack):
 
     epsilon: float
 
+    def perturb(
+        self, model: Model, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
+    ) -> Tensor:
+        """With no budget, the images as they are."""
+        return self._perturb(model, images, labels, seeds) if self.epsilon else images
+
+    @abstractmethod
+    def _perturb(
+        self, model: Model, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
+    ) -> Tensor:
+        """The attack itself, with a budget above zero."""
+
     def withstanding(
         self, model: Model, images: Tensor, labels: Tensor, seeds: Sequence[int]
     ) -> Tensor:

@@ -26,7 +26,7 @@ def sign_step(
 class FGSM(BudgetedAttack):
     """One step of epsilon along the sign of the gradient (Goodfellow et al. 2015)."""
 
-    def perturb(
+    def _perturb(
         self, model: Model, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
     ) -> Tensor:
         """The step, which draws nothing."""
@@ -51,12 +51,10 @@ class PGD(BudgetedAttack):
     steps: int = 10
     random_start: bool = True
 
-    def perturb(
+    def _perturb(
         self, model: Model, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
     ) -> Tensor:
         """The images after the last step."""
-        if not self.epsilon:
-            return images
         labels = labels_to_leave(model, images, labels)
         moved = self._start(images, seeds)
         for _ in range(self.steps):

@@ -1,8 +1,6 @@
 """A user's function as an attack."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +10,12 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from bitexp.attacks.base import Attack, BudgetedAttack, Model, labels_to_leave
-from bitexp.data.randomness import own_randomness
+from bitexp.data.randomness import sole_randomness
 from bitexp.errors import InputError
 from bitexp.settings.attack_functions import AttackFunction
 
 # A function that rounds to 8 bits may overstep by this much.
 _HALF_A_LEVEL = 0.5 / 255 + 1e-6
-# The generators belong to the process, and a Dask worker runs jobs in several threads.
-_GENERATORS = threading.RLock()
 
 
 class _Logits(torch.autograd.Function):
@@ -78,12 +74,10 @@ class OwnBudgetedAttack(BudgetedAttack):
 
     function: AttackFunction
 
-    def perturb(
+    def _perturb(
         self, model: Model, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
     ) -> Tensor:
         """The function's images, checked against the budget too."""
-        if not self.epsilon:
-            return images
         moved = _run(self.function, model, images, labels, seeds, epsilon=self.epsilon)
         furthest = float((moved - images).abs().max())
         if furthest > self.epsilon + _HALF_A_LEVEL:
@@ -112,19 +106,10 @@ def _run(
     with torch.inference_mode(False), torch.enable_grad():
         module = PixelModule(model)
         for image, label, seed in zip(images.split(1), labels.split(1), seeds, strict=True):
-            with _seeded(seed % 2**32, model.device):
+            with sole_randomness(seed, model.device):
                 result = function.call(module, image.clone(), label.clone(), **budget)
             moved.append(_checked(function, result, image))
     return torch.cat(moved)
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    gpus = [device.index] if device.type == "cuda" else []
-    with _GENERATORS, torch.random.fork_rng(gpus), own_randomness(seed):
-        for gpu in gpus:
-            torch.cuda.default_generators[gpu].manual_seed(seed)
-        yield
 
 
 def _checked(function: AttackFunction, result: Any, image: Tensor) -> Tensor:

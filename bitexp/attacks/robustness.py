@@ -86,23 +86,27 @@ def attack_outcomes(
     epsilons: Sequence[float],
     *,
     seed: int,
+    unbroken: np.ndarray | None = None,
 ) -> Outcomes:
     """The attack at every epsilon in place of its own, with nothing rounded.
 
     A fooled image counts as fooled at every larger epsilon, except under FGSM's single step.
+    ``unbroken`` is another attack's ``survived``: what that one has fooled is not attacked again.
     """
     if isinstance(attack, FGSM):
         return fgsm_outcomes(model, pixels, labels, epsilons)
     images = unit_range(pixels.to(model.device))
     truth = torch.tensor(labels, device=model.device)
     prediction = model.logits(images).argmax(dim=1).cpu().numpy()
-    seeds = np.array(image_seeds(pixels, seed, "attack"))
     standing = np.flatnonzero(prediction == labels)
     survived = np.zeros((len(images), len(epsilons)), bool)
     for index in np.argsort(epsilons):
+        if unbroken is not None:
+            standing = standing[unbroken[standing, index]]
         if epsilons[index] and len(standing):
+            left = images[standing]
             kept = replace(attack, epsilon=epsilons[index]).withstanding(
-                model, images[standing], truth[standing], seeds[standing].tolist()
+                model, left, truth[standing], image_seeds(left, seed, "attack")
             )
             standing = standing[kept.cpu().numpy()]
         survived[standing, index] = True

@@ -134,7 +134,7 @@ class Fiedler(Experiment):
         accuracy = record.metrics.get("fiedler_accuracy")
         if accuracy is not None and accuracy >= self.settings.separation:
             record.metrics["separating_k"] = min(point["k"], tap.size)
-        elif self.settings.objective == "separating_k":
+        elif "separating_k" in (self.settings.objective, *self.settings.objectives):
             record.notes.insert(0, "The groups do not separate, so there is no separating_k.")
         record.notes += self.checkpoints.notes(point)
         record.params["layer_name"] = tap.name

@@ -72,6 +72,14 @@ def analyse_model(
     return Examples.read(images, labels, parsed).analyse(model)
 
 
+def scaling_for(options: AnalysisOptions) -> Scaling:
+    """How pixels become the model's inputs, by ``pixel_range`` or by ``mean`` and ``std``."""
+    low, high = options.pixel_range
+    if (low, high) == (0, 1):
+        return scaling_of(options.mean, options.std)
+    return Scaling((-low / (high - low),), (1 / (high - low),))
+
+
 @dataclass(frozen=True)
 class Examples:
     """A user's images, read once and split, on which any number of models can be analysed."""
@@ -84,10 +92,7 @@ class Examples:
     @classmethod
     def read(cls, data: Any, labels: Any, options: AnalysisOptions) -> "Examples":
         """Reads the data to its end, and refuses any that cannot be used."""
-        low, high = options.pixel_range
-        scaling = scaling_of(options.mean, options.std)
-        if (low, high) != (0, 1):
-            scaling = Scaling((-low / (high - low),), (1 / (high - low),))
+        scaling = scaling_for(options)
         with own_randomness(options.seed):
             sides = [side for side in split_data(data) if side is not None]
             if len(sides) == 2 and (labels is not None or options.test_rows):

@@ -41,7 +41,7 @@ class Adaptive(BudgetedAttack):
         settings = {"epsilon": self.epsilon, "steps": self.steps}
         return {"attack": "adaptive", "detector": self.target, "gates": gates, **settings}
 
-    def perturb(
+    def _perturb(
         self, model: Any, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
     ) -> Tensor:
         """Images that aim to fool the model and to pass the detector."""

@@ -10,13 +10,14 @@ from bitexp.measures.analysis import attempt
 from bitexp.measures.hessian import hessian_record, hessian_rows
 from bitexp.measures.robustness import epsilon_metric
 from bitexp.measures.smearing import SMEARING_METRICS, smearing_record
+from bitexp.measures.strong_attack import StrongAttack, strong_metrics
 from bitexp.models.stack.network import Network, balanced_accuracies
 from bitexp.models.subject import Subject
 from bitexp.records import Record, finite, grouped
 from bitexp.store import seed_from
 from bitexp.threads import spans
 
-_CONTROLLED = ("robustness", "smearing", "h_c", "test_accuracy")
+_CONTROLLED = ("robustness", "strong_robustness", "accuracy", "smearing", "h_c", "test_accuracy")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Scoring:
 
     fgsm_epsilons: tuple[float, ...]
     fgsm_loss: str
+    strong_steps: int
+    strong_images: int
     relay_measure: str
     relay_matrix: str
     smearing_form: str
@@ -42,11 +45,12 @@ def network_metrics(scoring: Scoring, classes: np.ndarray) -> list[str]:
     """The names that ``score_network`` can log."""
     kinds = ["accuracy", "top1", *(f"accuracy_class_{label}" for label in classes)]
     return [
-        *("robustness", "h_c", "epochs", "converged", "zero_gradient", "control_epochs"),
+        *("robustness", "accuracy", "h_c", "epochs", "zero_gradient", "control_epochs"),
         *SMEARING_METRICS,
         *(f"control_{name}" for name in _CONTROLLED),
         *(f"{side}_{kind}" for side in ("train", "test") for kind in kinds),
         *map(epsilon_metric, scoring.fgsm_epsilons),
+        *strong_metrics(scoring.fgsm_epsilons),
     ]
 
 
@@ -81,12 +85,13 @@ class _Scorer:
     midpoint: float
     seed: int
 
-    def score(self, model: nn.Module, *, is_final: bool, shuffles: bool) -> Record:
+    def score(self, model: nn.Sequential, *, is_final: bool, shuffles: bool) -> Record:
         subject = Subject(model, self.test.images, fold=False)
         with subject.in_use():
             hidden, outputs = self._read(subject, self.test)
-            record = self._robustness(subject)
+            record = self._robustness(subject, model)
             record.metrics |= self._accuracies("test", outputs, self.test.labels)
+            record.metrics["accuracy"] = record.metrics["test_top1"]
             if is_final:
                 train_outputs = self._read(subject, self.train)[1]
                 record.metrics |= self._accuracies("train", train_outputs, self.train.labels)
@@ -110,7 +115,7 @@ class _Scorer:
         metrics |= {"accuracy": each.mean(), "top1": np.mean(outputs.argmax(axis=1) == labels)}
         return finite(metrics, f"{side}_")
 
-    def _robustness(self, subject: Subject) -> Record:
+    def _robustness(self, subject: Subject, model: nn.Sequential) -> Record:
         epsilons, test = self.scoring.fgsm_epsilons, self.test
         outcomes = Outcomes.concatenate(
             [
@@ -124,7 +129,14 @@ class _Scorer:
         metrics = dict(zip(map(epsilon_metric, epsilons), curve, strict=True))
         metrics |= {"robustness": curve.mean(), "zero_gradient": outcomes.unmoved.mean()}
         arrays = {"fgsm_epsilons": np.array(epsilons), "fgsm_curve": curve}
-        return Record(metrics=finite(metrics), arrays=arrays)
+        record = Record(metrics=finite(metrics), arrays=arrays)
+        # The output's activation keeps the order of the classes, but flattens their gradients.
+        unsquashed = Subject(model[:-1], test.images, fold=False)
+        strong = StrongAttack(self.scoring.strong_steps, self.scoring.strong_images)
+        with unsquashed.in_use():
+            pixels_of = test.images.__getitem__
+            record.absorb(strong.record(unsquashed, pixels_of, test.labels, epsilons, outcomes))
+        return record
 
     def _smearing(self, hidden: np.ndarray, outputs: np.ndarray, shuffles: bool) -> Record:
         return smearing_record(

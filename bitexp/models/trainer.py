@@ -2,19 +2,21 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.seed import isolate_rng
 
 
 @contextmanager
-def quiet_trainer(device: str) -> Iterator[Trainer]:
-    """A Trainer for one job on one device."""
+def quiet_trainer(
+    device: str, *, epochs: int = 1, callbacks: Sequence[Callback] = ()
+) -> Iterator[Trainer]:
+    """A Trainer for one job on one device. Only with callbacks does ``self.log`` work in it."""
     where = torch.device(device)
     # Lightning's two packages share their messages, under the name of the one imported last.
     loggers = map(logging.getLogger, ("lightning.pytorch", "pytorch_lightning"))
@@ -30,9 +32,15 @@ def quiet_trainer(device: str) -> Iterator[Trainer]:
                 devices=1 if where.index is None else [where.index],
                 # Without this, Lightning takes a SLURM allocation for a distributed job.
                 plugins=[LightningEnvironment()],
-                barebones=True,
+                barebones=not callbacks,
+                callbacks=list(callbacks),
+                logger=False,
+                enable_checkpointing=False,
+                enable_progress_bar=False,
+                enable_model_summary=False,
+                num_sanity_val_steps=0,
                 inference_mode=False,
-                max_epochs=1,
+                max_epochs=epochs,
             )
             yield trainer
             # While predicting, Lightning notes the signal and carries on.

@@ -8,7 +8,7 @@ from bitexp.reports.networks import Layout, only_learnt, sample, values_of
 from bitexp.reports.statistics import Estimate, difference, spearman, stronger_predictor
 
 # The pairs that the paper correlates, and the sign that it reports for each.
-CORRELATIONS = {("smearing", "robustness"): -1, ("h_c", "robustness"): 1, ("h_c", "smearing"): 1}
+_CORRELATIONS = {("smearing", "robustness"): -1, ("h_c", "robustness"): 1, ("h_c", "smearing"): 1}
 _BEST_WIDTH = 18
 _NOT_TESTED = "not tested"
 _NOT_LEARNT = "too few networks have learnt"
@@ -63,7 +63,7 @@ def _claims_on(trials: list[Record], prefix: str) -> Iterator[Claim]:
         yield _judged(
             name, statement, effect, difference(values, sample(by_rate[0], prefix + metric)), sign
         )
-    for (x, y), sign in CORRELATIONS.items():
+    for (x, y), sign in _CORRELATIONS.items():
         statement = (
             f"{x.capitalize()} correlates {'positively' if sign > 0 else 'negatively'} with {y}"
         )

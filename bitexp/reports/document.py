@@ -22,9 +22,13 @@ class Section:
 
 @dataclass
 class Report:
-    """``summary`` holds metrics for the sweep's run; ``files`` are further CSV tables."""
+    """``summary`` holds metrics for the sweep's run; ``files`` are further CSV tables.
+
+    ``trial_notes`` are what only a comparison of trials shows, by the trial's name.
+    """
 
     sweep: Record
     sections: list[Section] = field(default_factory=list)
     summary: Record = field(default_factory=Record)
     files: dict[str, Any] = field(default_factory=dict)
+    trial_notes: dict[str, list[str]] = field(default_factory=dict)

@@ -1,16 +1,14 @@
-"""A dropout sweep's networks, arranged along whichever training setting was swept."""
+"""A sweep's networks, arranged along whichever training setting was swept."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bitexp.models.stack.convergence import CONTROL, counted, has_learnt
+from bitexp.analysis.convergence import CONTROL, counted, has_learnt
 from bitexp.records import Record
 from bitexp.reports.statistics import Estimate, difference, holm
-from bitexp.reports.tables import split_by, varying
-
-SETTINGS = {"rate": "dropout rate", "width": "hidden nodes", "weight_decay": "weight decay"}
+from bitexp.reports.tables import columns_of, split_by, varying
 
 
 def values_of(trials: Sequence[Record], *metrics: str) -> np.ndarray:
@@ -47,18 +45,43 @@ def against_first(series: list[Record], metric: str) -> list[tuple[Estimate, flo
 
 @dataclass(frozen=True)
 class Layout:
-    """``axis`` is the first swept setting; each series holds the other settings fixed."""
+    """``axis`` is one of the ``swept`` settings; each series holds the others fixed."""
 
     trials: list[Record]
+    swept: list[str]
     axis: str
+    title: str
     series: dict[str, list[Record]]
 
     @classmethod
-    def of(cls, trials: list[Record], axis: str | None = None) -> "Layout":
+    def of(
+        cls, trials: list[Record], axis: str | None = None, titles: Mapping[str, str] | None = None
+    ) -> "Layout":
         """Arranges trials along ``axis``, by default the first setting that varies."""
-        swept = varying(trials, SETTINGS)
-        axis = axis or next(iter(swept), "rate")
-        return cls(trials, axis, split_by(trials, [name for name in swept if name != axis]))
+        names = columns_of([trial.params for trial in trials])
+        swept = varying(trials, names)
+        axis = axis or (swept or names)[0]
+        title = (titles or {}).get(axis, axis.replace("_", " "))
+        return cls(trials, swept, axis, title, split_by(trials, [n for n in swept if n != axis]))
+
+    @property
+    def networks(self) -> list[Record]:
+        """Those of all trials."""
+        return [network for trial in self.trials for network in trial.children]
+
+    @property
+    def prefixes(self) -> list[str]:
+        """What the metrics' names start with: nothing, and the control's prefix if there is one."""
+        return ["", CONTROL] if self.has(f"{CONTROL}robustness") else [""]
+
+    def values(self, name: str | None = None) -> list:
+        """A setting's distinct values in the order given, by default the axis's."""
+        return list(dict.fromkeys(trial.params[name or self.axis] for trial in self.trials))
+
+    def position(self, trial: Record, name: str | None = None) -> float:
+        """A trial's value of a setting as a number. Text counts by its order."""
+        value = trial.params[name or self.axis]
+        return self.values(name).index(value) if isinstance(value, str) else value
 
     @property
     def baseline(self) -> list[Record]:

@@ -18,7 +18,10 @@ from bitexp.records import Record, Table
 from bitexp.registry import EXPERIMENTS
 from bitexp.reports.document import Report, Section
 from bitexp.reports.drawing import STYLE
-from bitexp.reports.tables import as_csv, as_text, cell, columns_of, results_table, varying
+from bitexp.reports.front import add_front
+from bitexp.reports.results import places_on_front, results_table
+from bitexp.reports.tables import as_csv, as_text, cell, columns_of, varying
+from bitexp.settings.objectives import objectives_of
 from bitexp.settings.values import show
 
 _DPI = 150
@@ -52,8 +55,8 @@ def write_trial(kind: str, trial: Record, folder: Path) -> None:
 
 
 def _headline(sweep: Record) -> Table:
-    trials, objective = sweep.children, sweep.params["objective"]
-    metrics = dict.fromkeys([*_reporter(sweep.tags["bitexp.experiment"]).HEADLINE, objective])
+    trials, objectives = sweep.children, [each.metric for each in objectives_of(sweep.params)]
+    metrics = dict.fromkeys([*_reporter(sweep.tags["bitexp.experiment"]).HEADLINE, *objectives])
     names = columns_of([trial.params for trial in trials])
     shown = varying(trials, names) or names
     searched = sweep.params["sampler"] != "grid"
@@ -61,7 +64,8 @@ def _headline(sweep: Record) -> Table:
         {name: _parameter(trial.params.get(name)) for name in shown}
         | {name: trial.metrics[name] for name in metrics if name in trial.metrics}
         | ({"side": trial.tags["bitexp.side"]} if searched else {})
-        for trial in trials
+        | place
+        for trial, place in zip(trials, places_on_front(sweep), strict=True)
     ]
 
 
@@ -94,13 +98,17 @@ def write_analysis(record: Record, folder: Path) -> None:
 
 
 def build_report(sweep: Record) -> Report:
-    """A sweep's own sections, then its trials and its settings."""
+    """A sweep's own sections, then its trials and its settings. The trials gain its notes."""
     if sweep.params["sampler"] == "grid":
         report = _reporter(sweep.tags["bitexp.experiment"]).report(sweep)
     else:
         from bitexp.reports.search import search_report
 
         report = search_report(sweep)
+    if len(objectives_of(sweep.params)) > 1:
+        add_front(report)
+    for trial in sweep.children:
+        trial.notes += report.trial_notes.get(trial.name, [])
     facts = sweep.params | {
         k: v for k, v in sweep.tags.items() if k.startswith(("version.", "digest."))
     }

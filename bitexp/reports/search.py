@@ -13,6 +13,7 @@ from bitexp.records import NOT_ENOUGH_DATA, Record
 from bitexp.reports.document import Report, Section
 from bitexp.reports.origins import misassigned_sections
 from bitexp.reports.tables import columns_of, varying
+from bitexp.settings.objectives import objectives_of
 
 _DERIVED = ("layer_name",)
 
@@ -42,8 +43,10 @@ def search_report(sweep: Record) -> Report:
         f"{objective} of the best trial. The search saw only validation data, which flatters its "
         "winner; quote the test value."
     )
+    # With several objectives the front takes the winner's place, and the plots are of the first.
+    has_one_winner = len(objectives_of(sweep.params)) == 1
     sections = [
-        Section("winner", "Winner", text, table=[row]),
+        *([Section("winner", "Winner", text, table=[row])] if has_one_winner else []),
         Section(
             "history",
             "Optimisation history",

@@ -18,24 +18,6 @@ def columns_of(table: Table) -> list[str]:
     return list(dict.fromkeys(name for row in table for name in row))
 
 
-def results_table(sweep: Record) -> Table:
-    """A row for each trial: its parameters, metrics, side, notes and run id."""
-    return [
-        {
-            **{name: _writable(value) for name, value in trial.params.items()},
-            **{name: value for name, value in trial.metrics.items() if name not in trial.params},
-            "side": trial.tags["bitexp.side"],
-            "notes": printable(" ".join(trial.notes)),
-            "run_id": trial.run_id,
-        }
-        for trial in sweep.children
-    ]
-
-
-def _writable(value: Any) -> Any:
-    return printable(value) if isinstance(value, str) else value
-
-
 def as_csv(table: Table) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 

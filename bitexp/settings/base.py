@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from bitexp.errors import InputError, unknown
-from bitexp.settings.values import Count, Span, Text, show
+from bitexp.settings.objectives import Direction, Objective, objectives_of, usual_direction
+from bitexp.settings.values import Count, Names, Span, Text, show
 
 MOST_TRIALS = 10_000
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -60,8 +61,12 @@ class SweepSettings(Settings):
     """How many points a search tries."""
     objective: str = ""
     """The trial metric that Optuna records and a search optimises."""
-    direction: Literal["max", "min"] = "max"
+    direction: Direction = "max"
     """Whether a high or a low objective is better."""
+    objectives: Names[str] = ()
+    """Several metrics in place of objective. The result is then their Pareto front."""
+    directions: Names[Direction] = ()
+    """max or min for each. Default: min for smearing, h_c, false alarms and k, and else max."""
     device: str = "auto"
     """cpu, cuda or cuda:N; auto takes a GPU if there is one."""
     threads: Annotated[Count, Field(le=4096)] | None = None
@@ -75,11 +80,45 @@ class SweepSettings(Settings):
     quiet: bool = False
     """Print no progress."""
 
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """``objective`` and ``direction`` come out as those of the first objective."""
+        settings = super().parse(values)
+        if not settings.objectives:
+            default = {} if "objective" in values else {"objective": settings.default_objective()}
+            return settings.model_copy(update=default)
+        directions = settings.directions or tuple(map(usual_direction, settings.objectives))
+        first = {"objective": settings.objectives[0], "direction": directions[0]}
+        return settings.model_copy(update=first | {"directions": directions})
+
+    def default_objective(self) -> str:
+        """The objective if none is given, which may depend on the other settings."""
+        return self.objective
+
+    @property
+    def all_objectives(self) -> list[Objective]:
+        """What is optimised, however it was given."""
+        return objectives_of(self.typed())
+
+    @model_validator(mode="after")
+    def _objectives_are_clear(self) -> Self:
+        if self.objectives and {"objective", "direction"} & self.model_fields_set:
+            raise ValueError("give objectives and directions, or objective and direction, not both")
+        if len(set(self.objectives)) < len(self.objectives):
+            raise ValueError("objectives: a metric is named twice")
+        if len(self.directions) not in (0, len(self.objectives)):
+            raise ValueError("directions needs max or min for each of objectives")
+        return self
+
     @model_validator(mode="after")
     def _ranges_need_a_search(self) -> Self:
         for name, value in self:
-            if isinstance(value, Span) and self.sampler == "grid":
-                raise ValueError(
-                    f"{name}: the range {show(value)} needs --sampler tpe; for a grid, list values"
-                )
+            self.refuse_range_in_grid(name, value)
         return self
+
+    def refuse_range_in_grid(self, name: str, values: Any) -> None:
+        """Only a search can take a range."""
+        if isinstance(values, Span) and self.sampler == "grid":
+            raise ValueError(
+                f"{name}: the range {show(values)} needs --sampler tpe; for a grid, list values"
+            )

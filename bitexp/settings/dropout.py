@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from bitexp.settings.base import SweepSettings
+from bitexp.settings.replicates import ReplicateSettings
 from bitexp.settings.values import Count, Epsilons, Number, Share, Swept, Text, Whole
 
 # The defaults are the published protocol. These are the differences of the described one.
@@ -20,6 +20,7 @@ DESCRIBED = {
     "relay_matrix": "removal",
     "smearing_form": "pairwise",
 }
+_Strength = Annotated[Number, Field(ge=0)]
 
 
 def _rate(value: float) -> float:
@@ -28,7 +29,7 @@ def _rate(value: float) -> float:
     return value
 
 
-class DropoutSettings(SweepSettings):
+class DropoutSettings(ReplicateSettings):
     """Train small digit networks; score their robustness, smearing and H_c."""
 
     data: Text = "mnist"
@@ -37,10 +38,14 @@ class DropoutSettings(SweepSettings):
     """Nominal dropout rates. Tests compare each with the first."""
     widths: Swept[Annotated[Count, Field(ge=2, le=1024)]] = (20,)
     """Hidden nodes."""
-    weight_decays: Swept[Annotated[Number, Field(ge=0)]] = (0.0,)
+    weight_decays: Swept[_Strength] = (0.0,)
     """L2 penalties, added to the gradient as in torch's Adam."""
-    replicates: Annotated[Count, Field(le=10_000)] = 10
-    """Independent networks for each trial."""
+    adversarial_epsilons: Swept[Share] = (0.0,)
+    """Adversarial training: each image is replaced by its FGSM image of this size."""
+    l1_penalties: Swept[_Strength] = (0.0,)
+    """L1 penalties on the input weights, such as 3e-5."""
+    smearing_penalties: Swept[_Strength] = (0.0,)
+    """Penalties on the share of each node's variance that is within classes, such as 0.1."""
     epochs: Count | None = None
     """Train for exactly this long, with no stop rule and no control."""
     protocol: Literal["published", "described"] = "published"
@@ -76,9 +81,9 @@ class DropoutSettings(SweepSettings):
     batch_size: Count = 1000
     """Images in a step."""
     fgsm_epsilons: Epsilons = tuple(i / 20 for i in range(7))
-    """Attack sizes; robustness is the mean accuracy over them."""
+    """Sizes of both attacks; robustness is the mean accuracy over them."""
     fgsm_loss: Literal["output", "cross_entropy"] = "output"
-    """What the attack climbs: minus the true class's output, or the cross-entropy."""
+    """What FGSM climbs: minus the true class's output, or the cross-entropy."""
     objective: str = "robustness"
     """The trial metric that Optuna records and a search optimises."""
 

@@ -1,6 +1,5 @@
 """Settings of the experiments on photographs."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -137,14 +136,10 @@ class CompareSettings(ImageSettings, MeasureOptions):
     objective: str = "fiedler_accuracy"
     """The trial metric that Optuna records. Without the measure fiedler, the first measure's."""
 
-    @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
-        """The default objective is one that is measured."""
-        settings = super().parse(values)
-        if "objective" in values or "fiedler" in settings.measures:
-            return settings
-        first = settings.measures[0]
-        return settings.model_copy(update={"objective": settings.metrics_of(first)[0]})
+    def default_objective(self) -> str:
+        """One that is measured."""
+        first = self.metrics_of(self.measures[0])[0]
+        return self.objective if "fiedler" in self.measures else first
 
     def typed_value(self, name: str) -> str:
         """Models are shown by their labels, or else by their names or classes."""

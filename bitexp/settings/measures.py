@@ -14,6 +14,8 @@ from bitexp.settings.preprocessing import Normalisation
 from bitexp.settings.values import Count, Epsilons, Names, Number, Numbers, Text, Whole
 
 Laplacian = Literal["normalised", "unnormalised"]
+Units = Annotated[Count, Field(ge=2, le=1024)]
+PixelRange = Annotated[Numbers[Number], Field(min_length=2, max_length=2)]
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ class MeasureOptions(AttackSettings, DetectorSettings):
     """The paper's is unnormalised, which fails beyond two groups."""
     relay_layer: Text | None = None
     """The layer or module for smearing. Default: the last hidden layer."""
-    units: Annotated[Count, Field(ge=2, le=1024)] = 20
+    units: Units = 20
     """How many of its most class-informative units to use."""
     seed: Seed = 0
     """Decides the split and every other draw."""
@@ -148,7 +150,7 @@ class AnalysisOptions(MeasureOptions, Normalisation):
 
     input_shape: Numbers[Count] | None = None
     """The shape of one image, if rows are flattened. Default: the logged signature's."""
-    pixel_range: Annotated[Numbers[Number], Field(min_length=2, max_length=2)] = (0.0, 1.0)
+    pixel_range: PixelRange = (0.0, 1.0)
     """The lowest and highest input that the model takes. Epsilons are shares of this range."""
     test_rows: Annotated[Numbers[_Row], BeforeValidator(_rows)] | None = None
     """The test side's rows, or their mask. Default: the data's split, or a fifth of each class."""

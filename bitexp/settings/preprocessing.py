@@ -29,6 +29,7 @@ def _sides(value: Any) -> Any:
 Mean = Annotated[Numbers[Number], AfterValidator(_for_unit_pixels)] | None
 Std = Annotated[Numbers[Annotated[Number, Field(gt=0)]], AfterValidator(_for_unit_pixels)] | None
 Side = Annotated[Count, Field(le=_MOST_PIXELS_A_SIDE)]
+Size = Annotated[Numbers[Side], Field(max_length=2), BeforeValidator(_sides)] | None
 
 
 class Normalisation(Settings):
@@ -51,7 +52,7 @@ class PreprocessingSettings(Normalisation):
 
     weights: Names[Text] = ()
     """Files of weights to compare: safetensors, state dicts or Lightning checkpoints."""
-    size: Annotated[Numbers[Side], Field(max_length=2), BeforeValidator(_sides)] | None = None
+    size: Size = None
     """The side of the model's input, or its height and width as in 288x384."""
     resize: Side | None = None
     """The short side to which images are resized before the centre crop."""

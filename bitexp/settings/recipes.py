@@ -11,7 +11,11 @@ from bitexp.errors import InputError, one_line, unknown
 from bitexp.settings.names import as_item, split_names
 
 _LARGEST_RECIPE = 100_000
-_PATH_SETTINGS = ("data", "labels", "adversarial", "calibration", "model", "models", "weights")
+PATH_SETTINGS = (
+    *("data", "labels", "adversarial", "calibration"),
+    *("model", "models", "module", "weights"),
+)
+_ONE_OBJECTIVE, _SEVERAL_OBJECTIVES = ("objective", "direction"), ("objectives", "directions")
 _UNSET = ("", "~", "null")
 # YAML would make four values of [1,500, 2,500]. As text it gets the checks that a flag gets.
 _UNEVEN_NUMBERS = re.compile(r"(?=.*\d,\d)(?=.*, )\[[-\d ,./e]*\]")
@@ -28,7 +32,13 @@ def with_recipe(experiment: str, values: Mapping[str, Any]) -> dict[str, Any]:
     """The values laid over the recipe that their ``config`` names. An empty one is unset."""
     overrides = dict(values)
     name = overrides.pop("config", None)
-    merged = (read_recipe(_locate(experiment, str(name))) if name else {}) | overrides
+    recipe = read_recipe(_locate(experiment, str(name))) if name else {}
+    replaced: tuple[str, ...]
+    if "objectives" in overrides:
+        replaced = (*_ONE_OBJECTIVE, *_SEVERAL_OBJECTIVES)
+    else:
+        replaced = _SEVERAL_OBJECTIVES if "objective" in overrides else ()
+    merged = {k: v for k, v in recipe.items() if k not in replaced} | overrides
     return {k: v for k, v in merged.items() if not (isinstance(v, str) and v in _UNSET)}
 
 
@@ -70,11 +80,14 @@ def read_recipe(path: Path) -> dict[str, Any]:
         written = text[node.start_mark.index : node.end_mark.index]
         if name == "groups":
             settings[name] = _value(node, where, depth=3, seen=set())
+        elif name == "axes" and isinstance(node, yaml.MappingNode):
+            lines = (_axis_text(axis, values, text, where) for axis, values in node.value)
+            settings[name] = "; ".join(lines)
         elif _UNEVEN_NUMBERS.fullmatch(written):
             settings[name] = written
         else:
             settings[name] = _value(node, where, depth=1, seen=set())
-        if name in _PATH_SETTINGS:
+        if name in PATH_SETTINGS:
             settings[name] = _with_anchors(name, settings[name], path, where)
     return settings
 
@@ -93,6 +106,17 @@ def _value(node: yaml.Node, where: str, *, depth: int, seen: set[yaml.Node]) -> 
     return [_value(item, where, depth=depth - 1, seen=seen) for item in node.value]
 
 
+def _axis_text(key: yaml.Node, node: yaml.Node, recipe: str, where: str) -> str:
+    """One line under ``axes`` as the flag takes it."""
+    written = recipe[node.start_mark.index : node.end_mark.index]
+    values = _value(node, where, depth=1, seen=set())
+    if _UNEVEN_NUMBERS.fullmatch(written):
+        values = written
+    elif isinstance(values, list):
+        values = ", ".join(as_item(value, also=";=") for value in values)
+    return f"{_value(key, where, depth=0, seen=set())}={values}"
+
+
 def _with_anchors(name: str, value: str | list[str], recipe: Path, where: str) -> str | list[str]:
     if isinstance(value, list):
         return [_anchored(item, recipe, where) for item in value]
@@ -103,9 +127,11 @@ def _with_anchors(name: str, value: str | list[str], recipe: Path, where: str) -
 
 def _anchored(value: str, recipe: Path, where: str) -> str:
     """A relative path means the one beside the recipe, unless that could be a mistake."""
-    file, mark, selector = value.rpartition("#")
-    if file and (recipe.parent / file).is_file():
-        return _anchored(file, recipe, where) + mark + selector
+    # A network in a weights file, or a function in a Python file.
+    for mark in "#:":
+        file, _, selector = value.rpartition(mark)
+        if file and (recipe.parent / file).is_file():
+            return _anchored(file, recipe, where) + mark + selector
     beside, here = (recipe.parent / value).resolve(), Path(value).resolve()
     if value in _UNSET or beside == here or not beside.exists():
         return value

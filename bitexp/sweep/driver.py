@@ -8,16 +8,18 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import cast
 
 import optuna
 from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
+from bitexp.analysis.pareto import pareto_front
 from bitexp.devices import choose_device
 from bitexp.errors import SweepError, listing, one_line, unknown
 from bitexp.experiments.base import Experiment, Stage
 from bitexp.models.spec import forget_models
-from bitexp.records import Point, Record
+from bitexp.records import FAILURE_TAG, Point, Record
 from bitexp.registry import EXPERIMENTS
 from bitexp.reports.publish import build_report, write_report, write_trial
 from bitexp.settings.base import SweepSettings
@@ -54,15 +56,16 @@ def run_sweep(kind: str, settings: SweepSettings) -> Outcome:
 
 def _run(kind: str, settings: SweepSettings, store: Store) -> Outcome:
     experiment: Experiment = resolve_name(EXPERIMENTS[kind].experiment).build(settings, store)
-    if settings.objective not in experiment.metrics:
-        raise unknown("objective", settings.objective, experiment.metrics)
+    for objective in settings.all_objectives:
+        if objective.metric not in experiment.metrics:
+            raise unknown("objective", objective.metric, experiment.metrics)
     points = [] if experiment.validating else grid(experiment)
     name, sweep = study_name(experiment, settings), sweep_record(experiment, settings)
     with quiet_optuna(), open_runner(store, settings.scheduler, settings.threads) as runner:
         tracker = Tracker(kind, name, settings.experiment_name)
         storage, address = open_storage(tracker.location.state)
         with _locked(tracker.location.state / f"{name}.lock"), tracker.sweep(sweep):
-            ledger = Ledger(storage, name, experiment.axes, settings.objective, settings.direction)
+            ledger = Ledger(storage, name, experiment.axes, settings.all_objectives)
             _Driver(experiment, settings, runner, tracker, ledger).run(sweep, points)
     return Outcome(sweep, ledger.study, address, tracker)
 
@@ -91,7 +94,7 @@ class _Driver:
         ledger: Ledger,
     ) -> None:
         self.experiment, self.settings, self.runner = experiment, settings, runner
-        self.tracker, self.ledger = tracker, ledger
+        self.tracker, self.ledger, self.objectives = tracker, ledger, settings.all_objectives
         self.failed: list[str] = []
         self.first_error: BaseException | None = None
 
@@ -108,38 +111,52 @@ class _Driver:
                 f"{len(self.failed)} trials failed ({listing(self.failed)}): {self._cause()}; "
                 f"{len(sweep.children)} are logged, and the same command retries the rest"
             ) from self.first_error
+        if all(FAILURE_TAG in trial.tags for trial in sweep.children):
+            raise SweepError(f"every network failed: {sweep.children[0].tags[FAILURE_TAG]}")
         if not any(trial.tags["bitexp.side"] == "test" for trial in sweep.children):
             reason = next((f" ({t.name}: {t.notes[0]})" for t in sweep.children if t.notes), "")
-            raise SweepError(
-                f"the search has no winner: no trial has {self.settings.objective}{reason}"
-            )
+            wanted = " and ".join(objective.metric for objective in self.objectives)
+            raise SweepError(f"the search has no winner: no trial has {wanted}{reason}")
 
     def _search(self, sweep: Record) -> list[Record]:
         trials: list[Record] = []
 
-        def score(point: Point) -> float | None:
+        def score(point: Point) -> list[float] | None:
             self._say(f"Trial {len(trials) + len(self.failed) + 1} of {self.settings.trials}")
-            scored = self._score(self.experiment, [point])
-            trials.extend(scored)
-            objective = self.settings.objective
-            return self.experiment.search_value(scored[0], objective) if scored else None
+            for trial in self._score(self.experiment, [point]):
+                trials.append(trial)
+                values = [self.experiment.search_value(trial, o.metric) for o in self.objectives]
+                if None not in values:
+                    return cast(list[float], values)
+            return None
 
         search(self.experiment, self.settings, score)
-        if best := self._best(trials):
-            self._say(f"Scoring the winner on the test data: {best.name}")
-            point = {
-                name: best.params[name] for name in self.experiment.axes if name in best.params
-            }
-            for winner in self._score(self.experiment.on_test_data(), [point], enter=False):
-                sweep.metrics |= {f"winner_{name}": value for name, value in winner.metrics.items()}
-                self.ledger.study.set_user_attr("winner_run_id", winner.run_id)
-                trials.append(winner)
-        return trials
+        return trials + self._test(sweep, pareto_front(trials, self.objectives))
+
+    def _test(self, sweep: Record, front: list[Record]) -> list[Record]:
+        """Scores a search's winner, or each point of its front, once on the test data."""
+        if not front:
+            return []
+        which = "winner" if len(self.objectives) == 1 else "Pareto front"
+        self._say(f"Scoring the {which} on the test data: {listing(t.name for t in front)}")
+        axes = self.experiment.axes
+        points = [{name: t.params[name] for name in axes if name in t.params} for t in front]
+        tested = self._score(self.experiment.on_test_data(), points, enter=False)
+        if tested:
+            sweep.metrics |= {f"winner_{name}": value for name, value in tested[0].metrics.items()}
+            self.ledger.study.set_user_attr("winner_run_id", tested[0].run_id)
+        if len(self.objectives) > 1:
+            self.ledger.study.set_user_attr("front_run_ids", [trial.run_id for trial in tested])
+        return tested
 
     def _best(self, trials: list[Record]) -> Record | None:
-        objective, sign = self.settings.objective, 1 if self.settings.direction == "max" else -1
-        scored = [trial for trial in trials if objective in trial.metrics]
-        return max(scored, key=lambda trial: sign * trial.metrics[objective], default=None)
+        """The best by the first objective. A search has chosen it on validation data already."""
+        first = self.objectives[0]
+        tested = [
+            t for t in trials if t.tags["bitexp.side"] == "test" and first.metric in t.metrics
+        ]
+        ranked = tested if self.experiment.validating else pareto_front(tested, [first])
+        return ranked[0] if ranked else None
 
     def _score(
         self, experiment: Experiment, points: list[Point], *, enter: bool = True
@@ -199,13 +216,16 @@ class _Driver:
         self.tracker.log_trial(record, figure, *self._own_files(record))
         if enter:
             self.tracker.link(record.run_id, self.ledger.enter(point, record, self.tracker.is_live))
+        for network in record.children:
+            # The weights of a whole sweep need not fit in memory.
+            network.arrays = {}
         return record
 
     def _summarise(self, sweep: Record) -> None:
         objective = self.settings.objective
         sweep.absorb(self.experiment.summary(sweep.children))
         sweep.metrics["trials"] = len(sweep.children)
-        if best := self._best([t for t in sweep.children if t.tags["bitexp.side"] == "test"]):
+        if best := self._best(sweep.children):
             sweep.metrics[f"best_{objective}"] = best.metrics[objective]
             sweep.tags["bitexp.best_trial"] = best.run_id
         report = build_report(sweep)

@@ -7,19 +7,19 @@ from bitexp.errors import redact
 from bitexp.experiments.base import Experiment
 from bitexp.records import Record
 from bitexp.settings.base import SweepSettings
+from bitexp.settings.recipes import PATH_SETTINGS
 from bitexp.store import METHOD_VERSIONS, digest
 from bitexp.version import VERSION
 
 _LIBRARIES = ("torch", "lightning", "mlflow", "optuna", "numpy", "numba", "scikit-learn", "pillow")
-# These say where things are; what they hold enters through the digests.
-_PATHS = ("data", "labels", "adversarial", "calibration", "weights", "model", "models")
 
 
 def study_name(experiment: Experiment, settings: SweepSettings) -> str:
     """A digest of all that is not swept, so that more rates or k values extend the same study."""
     # A search over other ranges is another search, with its own winner.
     swept = [] if experiment.validating else [axis.setting for axis in experiment.axes.values()]
-    left_out = {*settings.EXECUTION, *_PATHS, *swept, "trials"}
+    # Paths say where things are; what they hold enters through the digests.
+    left_out = {*settings.EXECUTION, *PATH_SETTINGS, *swept, "trials"}
     fixed = {name: text for name, text in settings.typed().items() if name not in left_out}
     return f"{experiment.kind}-{digest(fixed, dict(experiment.digests), METHOD_VERSIONS)[:12]}"
 

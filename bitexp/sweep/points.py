@@ -18,7 +18,7 @@ from bitexp.experiments.base import Axis, Experiment
 from bitexp.records import Point
 from bitexp.settings.base import MOST_TRIALS, SweepSettings
 from bitexp.settings.values import Span
-from bitexp.sweep.study import DIRECTIONS
+from bitexp.sweep.study import study_directions
 
 _RANDOM_TRIALS = 5
 _PROPOSALS_FOR_A_TRIAL = 10
@@ -35,7 +35,7 @@ def grid(experiment: Experiment) -> list[Point]:
 
 
 def search(
-    experiment: Experiment, settings: SweepSettings, score: Callable[[Point], float | None]
+    experiment: Experiment, settings: SweepSettings, score: Callable[[Point], list[float] | None]
 ) -> None:
     """Scores ``settings.trials`` distinct points, or fewer if TPE finds no more.
 
@@ -43,9 +43,11 @@ def search(
     that both resumes it and retries its failures.
     """
     sampler = optuna.samplers.TPESampler(seed=settings.seed, n_startup_trials=_RANDOM_TRIALS)
-    study = optuna.create_study(sampler=sampler, direction=DIRECTIONS[settings.direction])
+    study = optuna.create_study(
+        sampler=sampler, directions=study_directions(settings.all_objectives)
+    )
     space = {name: _distribution(axis) for name, axis in experiment.axes.items()}
-    values: dict[tuple, float | None] = {}
+    values: dict[tuple, list[float] | None] = {}
     for _ in range(settings.trials * _PROPOSALS_FOR_A_TRIAL):
         trial = study.ask(space)
         point = experiment.canonical({name: trial.params[name] for name in space})

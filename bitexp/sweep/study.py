@@ -2,7 +2,8 @@
 
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from optuna.distributions import (
     FloatDistribution,
     IntDistribution,
 )
+from optuna.exceptions import ExperimentalWarning
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.study import StudyDirection
@@ -22,10 +24,16 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from bitexp.errors import InputError, one_line
 from bitexp.experiments.base import Axis
-from bitexp.records import Point, Record
+from bitexp.records import FAILURE_TAG, Point, Record
+from bitexp.settings.objectives import Objective
 
 STORAGE_VARIABLE = "BITEXP_OPTUNA_STORAGE"
-DIRECTIONS = {"max": StudyDirection.MAXIMIZE, "min": StudyDirection.MINIMIZE}
+_DIRECTIONS = {"max": StudyDirection.MAXIMIZE, "min": StudyDirection.MINIMIZE}
+
+
+def study_directions(objectives: Sequence[Objective]) -> list[StudyDirection]:
+    """The objectives' directions as Optuna takes them."""
+    return [_DIRECTIONS[objective.direction] for objective in objectives]
 
 
 @contextmanager
@@ -79,14 +87,17 @@ class Ledger:
         storage: BaseStorage,
         name: str,
         axes: Mapping[str, Axis],
-        objective: str,
-        direction: str,
+        objectives: Sequence[Objective],
     ) -> None:
+        directions = study_directions(objectives)
         self.study = optuna.create_study(
-            storage=storage, study_name=name, direction=DIRECTIONS[direction], load_if_exists=True
+            storage=storage, study_name=name, directions=directions, load_if_exists=True
         )
-        self.study.set_user_attr("objective", objective)
-        self.axes, self.objective = axes, objective
+        self.axes, self.metrics = axes, [objective.metric for objective in objectives]
+        self.study.set_user_attr("objective", ",".join(self.metrics))
+        if len(objectives) > 1:
+            with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
+                self.study.set_metric_names(self.metrics)
         trials = self.study.get_trials(deepcopy=False)
         self._count = len(trials)
         self._finished = {t.user_attrs.get("key"): t for t in trials if t.state != TrialState.FAIL}
@@ -98,10 +109,13 @@ class Ledger:
             known.user_attrs["run_id"] == record.run_id or is_live(known.user_attrs["run_id"])
         ):
             return known.number
-        value = record.metrics.get(self.objective)
-        state = TrialState.PRUNED if value is None else TrialState.COMPLETE
+        values, state = None, TrialState.PRUNED
         attributes = {"key": record.key, "run_id": record.run_id, "notes": record.notes}
-        self._finished[record.key] = self._add(point, state, value, attributes)
+        if FAILURE_TAG in record.tags:
+            state, attributes["error"] = TrialState.FAIL, record.tags[FAILURE_TAG]
+        elif all(metric in record.metrics for metric in self.metrics):
+            values, state = [record.metrics[metric] for metric in self.metrics], TrialState.COMPLETE
+        self._finished[record.key] = self._add(point, state, values, attributes)
         return self._finished[record.key].number
 
     def fail(self, point: Point, reason: str) -> None:
@@ -109,7 +123,7 @@ class Ledger:
         self._add(point, TrialState.FAIL, None, {"error": reason})
 
     def _add(
-        self, point: Point, state: TrialState, value: float | None, attributes: dict
+        self, point: Point, state: TrialState, values: list[float] | None, attributes: dict
     ) -> FrozenTrial:
         params, distributions = {}, {}
         for name, each in point.items():
@@ -117,7 +131,7 @@ class Ledger:
         texts = {name: each for name, each in point.items() if isinstance(each, str)}
         trial = create_trial(
             state=state,
-            value=value,
+            values=values,
             params=params,
             distributions=distributions,
             user_attrs=texts | attributes,

@@ -8,7 +8,7 @@ from mlflow.entities import Run, ViewType
 from mlflow.exceptions import MlflowException
 
 from bitexp.errors import InputError, one_line
-from bitexp.records import Record
+from bitexp.records import FAILURE_TAG, Record
 from bitexp.threads import spans
 from bitexp.tracking.artifacts import read_record
 from bitexp.tracking.runs import search
@@ -68,7 +68,9 @@ def _read_networks(client: MlflowClient, run_ids: list[str]) -> list[Record]:
         raise InputError(
             f"{len(missing)} of the sweep's network runs are gone, such as {min(missing)}"
         )
-    return [
-        Record(runs[each].info.run_name, metrics=runs[each].data.metrics, run_id=each)
-        for each in run_ids
-    ]
+    return [_network(runs[each]) for each in run_ids]
+
+
+def _network(run: Run) -> Record:
+    tags = {name: text for name, text in run.data.tags.items() if name == FAILURE_TAG}
+    return Record(run.info.run_name, metrics=run.data.metrics, tags=tags, run_id=run.info.run_id)

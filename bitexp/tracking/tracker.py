@@ -15,7 +15,7 @@ from mlflow.entities import Dataset, DatasetInput
 from mlflow.exceptions import MlflowException
 
 from bitexp.errors import InputError, one_line
-from bitexp.records import Record
+from bitexp.records import FAILURE_TAG, Record
 from bitexp.tracking.artifacts import write_record
 from bitexp.tracking.location import Location
 from bitexp.tracking.runs import Files, log_files, log_values, search
@@ -34,7 +34,7 @@ def view_path(experiment_id: str, run_id: str = "") -> str:
 
 
 class Tracker:
-    """A trial's or network's run counts as logged once it is FINISHED, which is written last."""
+    """A trial's or network's run counts as logged once it has ended, which is written last."""
 
     def __init__(self, kind: str, study: str, experiment_name: str | None) -> None:
         self.location = Location.current()
@@ -106,7 +106,7 @@ class Tracker:
             # The store itself may be what failed; the next run of this study then tidies up.
             with suppress(Exception):
                 reason = one_line(error) if failed else "interrupted"
-                self.client.set_tag(self.run_id, "bitexp.stopped", reason[:5000])
+                self.client.set_tag(self.run_id, FAILURE_TAG, reason[:5000])
                 self.client.set_terminated(self.run_id, "FAILED" if failed else "KILLED")
                 self._close_leftovers()
                 self.location.flush()
@@ -126,10 +126,10 @@ class Tracker:
                 self.client.delete_run(run.info.run_id)
 
     def _logged(self, experiment_id: str, tag: str, value: str) -> dict[str, str]:
-        """Key -> run id, of the finished runs that have a tag."""
-        query = f"tags.`{tag}` = '{value}' AND attributes.status = 'FINISHED'"
-        runs = search(self.client, [experiment_id], query)
-        return {run.data.tags["bitexp.key"]: run.info.run_id for run in runs}
+        """Key -> run id, of the runs that have a tag and were logged whole."""
+        runs = search(self.client, [experiment_id], f"tags.`{tag}` = '{value}'")
+        whole = [run for run in runs if run.info.status in ("FINISHED", "FAILED")]
+        return {run.data.tags["bitexp.key"]: run.info.run_id for run in whole}
 
     def log_trial(self, trial: Record, *files: Files) -> None:
         """Gives the trial and its networks their run ids, logging those that have no run yet."""
@@ -151,13 +151,13 @@ class Tracker:
     def log_run(
         self, experiment_id: str, record: Record, tags: dict[str, str], *files: Files
     ) -> str:
-        """Logs a record as a finished run, and returns its id."""
+        """Logs a record as a run that has ended, and returns its id."""
         tags = self.tags | tags | record.tags | {"bitexp.key": record.key}
         run_id = self.client.create_run(experiment_id, tags=tags, run_name=record.name).info.run_id
         # Files go first: to place them, MLflow reads the run back with all of its metrics.
         log_files(self.client, run_id, partial(write_record, record), *files)
         log_values(self.client, run_id, replace(record, tags={}))
-        self.client.set_terminated(run_id)
+        self.client.set_terminated(run_id, "FAILED" if FAILURE_TAG in tags else "FINISHED")
         return run_id
 
     def is_live(self, run_id: str) -> bool:

@@ -40,7 +40,7 @@ def room_for_attacks(tile: int, pixels: int, width: int) -> Attacked:
 @inlined
 def _add_product(
     left: np.ndarray,
-    left_steps: tuple[int, int],
+    left_steps: tuple,
     right: np.ndarray,
     right_step: int,
     out: np.ndarray,

@@ -130,7 +130,10 @@ class DenseForm(Form):
         checks = [check for _, check in draws]
         checked = [
             self._forward(
-                networks, weights, self.images[order] / 255, keys if plan.stop_with_dropout else None
+                networks,
+                weights,
+                self.images[order] / 255,
+                keys if plan.stop_with_dropout else None,
             )[1]
             for order, keys in self._batches(checks, plan.batch_size)
         ]

@@ -10,6 +10,7 @@ from bitexp.data.digits import DigitSource
 from bitexp.devices import choose_device
 from bitexp.errors import InputError
 from bitexp.experiments.base import Progress
+from bitexp.experiments.replicated import put_failure
 from bitexp.measures.digit_network import Scoring, Side, score_network
 from bitexp.models.stack.epochs import Form, best_form
 from bitexp.models.stack.network import Network, Plan
@@ -65,18 +66,16 @@ class TrainAndScore:
         networks = [self._resume(store, plan) for plan in self.plans]
         if live := [network for network in networks if not network.is_done(len(data.train_labels))]:
             self._train(store, live, device, progress)
-        sides, failure = _sides(self.source, device), None
+        sides = _sides(self.source, device)
         for network in networks:
+            key = network_key(self.data_digest, network.plan, self.scoring)
             try:
                 record = score_network(network, *sides, data.classes, self.scoring)
             except InputError as error:
-                # One network that has diverged must not fail the other trials of its stack.
-                failure = failure or error
+                put_failure(store, key, self.source.sweep, error)
                 continue
-            record.key = network_key(self.data_digest, network.plan, self.scoring)
+            record.key = key
             store.put_record(record)
-        if failure:
-            raise failure
 
     def _resume(self, store: Store, plan: Plan) -> Network:
         key, data = _training_key(self.data_digest, plan), self.source.load()

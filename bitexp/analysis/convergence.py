@@ -1,9 +1,10 @@
-"""Which networks of a dropout sweep count, judged from their logged metrics.
+"""Which networks of a sweep count, judged from their logged metrics.
 
 A network has *finished* if it met the stop rule or ran its fixed epochs. It has *learnt* if its
 balanced accuracy on held-out images is nearer to perfect than to chance, which is 0.5 for any
-number of classes. It has *converged* if it has done both. The prefix ``control_`` asks about the
-weights kept for the control, which need no stop rule.
+number of classes. A user's network, whose task may be far harder, need only beat chance, and says
+so in its metric ``learnt``. A network has *converged* if it has both finished and learnt. The
+prefix ``control_`` asks about the weights kept for the control, which need no stop rule.
 """
 
 from collections.abc import Sequence
@@ -14,14 +15,21 @@ CONTROL = "control_"
 LEARNT_ACCURACY = 0.75
 
 
+def has_failed(network: Record) -> bool:
+    """Whether it raised an error or diverged, so that it has no measures."""
+    return "failed" in network.metrics
+
+
 def has_finished(network: Record) -> bool:
     """Whether it met the stop rule or ran its fixed epochs."""
     # Training knows nothing of held-out images, so its own ``converged`` means only this.
-    return bool(network.metrics.get("finished", network.metrics["converged"]))
+    return bool(network.metrics.get("finished", network.metrics.get("converged")))
 
 
 def has_learnt(network: Record, prefix: str = "") -> bool:
-    """False where its logged balanced accuracy is nearer to chance than to perfect."""
+    """False where its logged accuracy is too near to chance."""
+    if "learnt" in network.metrics:
+        return bool(network.metrics["learnt"])
     return network.metrics.get(f"{prefix}test_accuracy", 1.0) >= LEARNT_ACCURACY
 
 
@@ -58,4 +66,5 @@ def learning_notes(networks: Sequence[Record]) -> list[str]:
 
 
 def _finished(networks: Sequence[Record], prefix: str) -> list[Record]:
-    return [network for network in networks if prefix == CONTROL or has_finished(network)]
+    scored = [network for network in networks if not has_failed(network)]
+    return [network for network in scored if prefix == CONTROL or has_finished(network)]
