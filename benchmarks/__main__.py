@@ -9,8 +9,10 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 STEPS = (
-    "digits:training",
-    "digits:training_untuned",
+    "training:stack",
+    "training:untuned",
+    "training:remedies",
+    "training:own_module",
     "digits:fgsm",
     "digits:relay",
     "digits:hessian",

@@ -1,8 +1,6 @@
-"""The steps of the dropout experiment."""
+"""The measures of the dropout experiment."""
 
 import copy
-from dataclasses import fields
-from functools import cache
 
 import foolbox
 import numpy as np
@@ -13,91 +11,9 @@ from torch import nn
 
 import bitexp
 from benchmarks.measuring import Contender, Row
-from bitexp.data.digits import DigitSource
-from bitexp.models.stack.epochs import SparseForm
-from bitexp.models.stack.module import NetworkStack
-from bitexp.models.stack.network import Network, Plan
-from bitexp.models.stack.rules import mask_draw
+from benchmarks.training import load, train
 from bitexp.modularity.binarise import two_means
 from bitexp.modularity.relay import Removal
-from bitexp.settings.dropout import DropoutSettings
-from bitexp.store import Store
-from bitexp.threads import spans
-
-
-@cache
-def load(source):
-    data = DigitSource.find(source, Store.at().downloads, "").load()
-    return data, SparseForm(data.train_images, data.train_labels, 10)
-
-
-def train(form, count, epochs, width=20):
-    values = dict(DropoutSettings()) | {
-        "rate": 0.1,
-        "width": width,
-        "weight_decay": 0.0,
-        "epochs": epochs,
-    }
-    plans = [
-        Plan(*((values | {"replicate": r})[f.name] for f in fields(Plan))) for r in range(count)
-    ]
-    networks = [Network.initial(plan, 784, 10) for plan in plans]
-    NetworkStack(form, networks, lambda *_: None).fit("cpu")
-    return networks
-
-
-def training_row(source, work, count, width, target=None):
-    data, form = load(source)
-    images, targets = (
-        torch.from_numpy(data.train_images) / 255,
-        torch.eye(10)[data.train_labels] * 2 - 1,
-    )
-
-    def fit(model, batches):
-        optimiser = torch.optim.Adam(model.parameters(), fused=True)
-        for batch, target in batches:
-            optimiser.zero_grad()
-            nn.functional.mse_loss(model(batch), target).backward()
-            optimiser.step()
-        return model
-
-    def plain_loop():
-        layers = nn.Linear(784, width), nn.Tanh(), nn.Linear(width, 10), nn.Tanh()
-        rows = (rows for _ in range(4) for rows in torch.randperm(len(images)).split(1000))
-        fit(nn.Sequential(nn.Dropout(0.19), *layers), ((images[r], targets[r]) for r in rows))
-
-    def agree(ours, _):
-        """The timed loop draws its own masks, so it is run again with our first network's."""
-        twin = Network.initial(ours.plan, 784, 10)
-        twin.snapshots["start"] = twin.state[0]
-
-        def batches():
-            for _ in range(4):
-                (order, keys), _ = twin.draw_epoch(form.members)
-                twin.losses.append(0)
-                for span in spans(len(order), 1000):
-                    kept = mask_draw(np.arange(784), keys[span, None]) >= 0.19 * 2**32
-                    yield images[order[span]] * torch.from_numpy(kept) / 0.81, targets[order[span]]
-
-        model = fit(twin.module("start").requires_grad_(), batches())
-        torch.testing.assert_close(
-            ours.module("final").state_dict(), model.state_dict(), atol=1e-4, rtol=0
-        )
-
-    ours = Contender("", lambda: train(form, count, 4, width)[0], 4 * count)
-    return Row(work, target, ours, [Contender("PyTorch loop", plain_loop, 4)], agree)
-
-
-def training(options):
-    yield training_row(options.mnist, "Network-epoch, 100 networks", 100, 20, 10)
-
-
-def training_untuned(options):
-    yield training_row(options.mnist, "Network-epoch, 1 network", 1, 20)
-    yield training_row(options.mnist, "Network-epoch, 2 networks", 2, 20)
-    yield training_row(options.mnist, "Network-epoch, width 10", 20, 10)
-    yield training_row(options.mnist, "Network-epoch, width 64", 20, 64)
-    yield training_row(options.fashion, "Network-epoch, Fashion-MNIST", 20, 20)
 
 
 def trained(options):

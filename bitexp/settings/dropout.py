@@ -41,7 +41,7 @@ class DropoutSettings(ReplicateSettings):
     weight_decays: Swept[_Strength] = (0.0,)
     """L2 penalties, added to the gradient as in torch's Adam."""
     adversarial_epsilons: Swept[Share] = (0.0,)
-    """Adversarial training: each image is replaced by its FGSM image of this size."""
+    """Adversarial training: half of each batch is replaced by FGSM images of this size."""
     l1_penalties: Swept[_Strength] = (0.0,)
     """L1 penalties on the input weights, such as 3e-5."""
     smearing_penalties: Swept[_Strength] = (0.0,)

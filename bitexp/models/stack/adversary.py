@@ -1,29 +1,31 @@
-"""The first layer under adversarial training, compiled. An attacked image is not sparse.
+"""The first layer under adversarial training, compiled.
 
-Weights and gradients lie in the kernel's blocks, ``[block, pixel, lane]``.
+An attacked image is not sparse, so here the lanes run along its pixels and none is wasted.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bitexp.models.stack.compiling import aligned, compiled, f32, inlined, padded
-from bitexp.models.stack.lanes import LANES, item, load, multiply_add, store, zeros
+from bitexp.models.stack.lanes import LANES, item, load, multiply_add, prefetch, store, total, zeros
 from bitexp.models.stack.rules import mask_draw
 
-# Eight running sums keep both multiply-add units of a core busy. Buffers have room for the last
+# Ten running sums keep both multiply-add units of a core busy. Buffers have room for the last
 # group of rows to be whole.
-ROWS_AT_ONCE = 8
+ROWS_AT_ONCE = 10
+_CACHE_LINE = 64
 
 
 class Attacked(NamedTuple):
     """A tile's attacked grey levels as ``[image, stride]``, with the bias after the pixels.
 
-    ``by_unit`` is the first layer's weights as ``[unit, stride]``.
+    ``weights`` and ``gradient`` are the first layer's, as ``[unit, stride]``.
     """
 
     levels: np.ndarray
-    by_unit: np.ndarray
+    weights: np.ndarray
+    gradient: np.ndarray
     pixels: int
     stride: int
     width: int
@@ -33,49 +35,66 @@ class Attacked(NamedTuple):
 def room_for_attacks(tile: int, pixels: int, width: int) -> Attacked:
     """Zeroed buffers for a tile of so many images."""
     stride = padded(pixels + 1, LANES)
-    levels = aligned(padded(tile, ROWS_AT_ONCE) * stride)
-    return Attacked(levels, aligned(width * stride), pixels, stride, width)
+    levels, size = (
+        aligned(padded(tile, ROWS_AT_ONCE) * stride),
+        padded(width, ROWS_AT_ONCE) * stride,
+    )
+    return Attacked(levels, aligned(size), aligned(size), pixels, stride, width)
 
 
 @inlined
-def _add_product(
-    left: np.ndarray,
-    left_steps: tuple,
-    right: np.ndarray,
-    right_step: int,
-    out: np.ndarray,
-    out_step: int,
-    rows: int,
-    depth: int,
-) -> None:
-    """Adds ``[rows, depth]`` times ``[depth, 16]`` to ``[rows, 16]``, each with its own steps."""
-    down, along = left_steps
-    for row in range(0, rows, ROWS_AT_ONCE):
-        a = b = c = d = e = f = g = h = zeros()
-        for k in range(depth):
-            lanes, at = load(right, k * right_step), row * down + k * along
-            a = multiply_add(item(left, at), lanes, a)
-            b = multiply_add(item(left, at + down), lanes, b)
-            c = multiply_add(item(left, at + 2 * down), lanes, c)
-            d = multiply_add(item(left, at + 3 * down), lanes, d)
-            e = multiply_add(item(left, at + 4 * down), lanes, e)
-            f = multiply_add(item(left, at + 5 * down), lanes, f)
-            g = multiply_add(item(left, at + 6 * down), lanes, g)
-            h = multiply_add(item(left, at + 7 * down), lanes, h)
-        at = row * out_step
-        for sums in (a, b, c, d, e, f, g, h):
-            store(out, at, load(out, at) + sums)
-            at += out_step
+def _ten_sums(
+    read: Any, left: np.ndarray, down: int, along: int, right: np.ndarray, step: int, depth: int
+) -> tuple:
+    """For each of ten rows of ``left``, the sum over k of its kth value times ``right``'s lanes.
+
+    ``read`` takes one number from ``left``, or its lanes.
+    """
+    a = b = c = d = e = f = g = h = i = j = zeros()
+    for k in range(depth):
+        lanes, at = load(right, k * step), k * along
+        a = multiply_add(read(left, at), lanes, a)
+        b = multiply_add(read(left, at + down), lanes, b)
+        c = multiply_add(read(left, at + 2 * down), lanes, c)
+        d = multiply_add(read(left, at + 3 * down), lanes, d)
+        e = multiply_add(read(left, at + 4 * down), lanes, e)
+        f = multiply_add(read(left, at + 5 * down), lanes, f)
+        g = multiply_add(read(left, at + 6 * down), lanes, g)
+        h = multiply_add(read(left, at + 7 * down), lanes, h)
+        i = multiply_add(read(left, at + 8 * down), lanes, i)
+        j = multiply_add(read(left, at + 9 * down), lanes, j)
+    return a, b, c, d, e, f, g, h, i, j
 
 
 @compiled
-def take_weights(attacked: Attacked, weights: np.ndarray) -> None:
+def _unit_in(blocks: np.ndarray, unit: int, pixels: int) -> np.ndarray:
+    """A view of one unit's values among the kernel's ``[block, input, lane]``."""
+    return blocks[unit // LANES * (pixels + 1) * LANES + unit % LANES :: LANES]
+
+
+@compiled
+def take_weights(attacked: Attacked, blocks: np.ndarray) -> None:
     """Copies the first layer's weights, which must be done after each update."""
     for unit in range(attacked.width):
-        row = attacked.by_unit[unit * attacked.stride :]
-        column = weights[unit // LANES * (attacked.pixels + 1) * LANES + unit % LANES :]
-        for pixel in range(attacked.pixels):
-            row[pixel] = column[pixel * LANES]
+        row, own = (
+            attacked.weights[unit * attacked.stride :],
+            _unit_in(blocks, unit, attacked.pixels),
+        )
+        for pixel in range(attacked.pixels + 1):
+            row[pixel] = own[pixel]
+
+
+@compiled
+def give_gradient(attacked: Attacked, blocks: np.ndarray) -> None:
+    """Adds what ``add_gradient`` has gathered to the kernel's gradient, and starts anew."""
+    for unit in range(attacked.width):
+        row, own = (
+            attacked.gradient[unit * attacked.stride :],
+            _unit_in(blocks, unit, attacked.pixels),
+        )
+        for pixel in range(attacked.pixels + 1):
+            own[pixel] += row[pixel]
+    attacked.gradient[:] = 0
 
 
 @compiled
@@ -88,20 +107,24 @@ def attack(
     epsilon: float,
 ) -> None:
     """FGSM on the images in ``order``, from the loss's derivatives by their hidden sums."""
-    levels, by_unit, pixels, stride, width = attacked
-    size, steps = f32(255 * epsilon), (delta_stride, np.int64(1))
+    levels, weights, _, pixels, stride, width = attacked
+    size, flat = f32(255 * epsilon), images.reshape(-1)
+    # A few images at a time stay in the fastest cache, from their gradient to their step.
     for first in range(0, len(order), ROWS_AT_ONCE):
-        # A few images at a time stay in the fastest cache, from gradient to step.
-        some, slopes = levels[first * stride :], deltas[first * delta_stride :]
-        some[: ROWS_AT_ONCE * stride] = 0
-        count = min(ROWS_AT_ONCE, len(order) - first)
-        for at in range(0, pixels, LANES):
-            _add_product(slopes, steps, by_unit[at:], stride, some[at:], stride, count, width)
-        for i in range(first, first + count):
-            row, clean = levels[i * stride :], images[order[i]]
+        some, slopes = order[first : first + ROWS_AT_ONCE], deltas[first * delta_stride :]
+        for pixel in range(0, pixels, LANES):
+            if pixel % _CACHE_LINE == 0:
+                for image in some:
+                    prefetch(flat, image * pixels + pixel)
+            at = first * stride + pixel
+            for sums in _ten_sums(item, slopes, delta_stride, 1, weights[pixel:], stride, width):
+                store(levels, at, sums)
+                at += stride
+        for i in range(len(some)):
+            row, clean = levels[(first + i) * stride :], flat[some[i] * pixels :]
             for pixel in range(pixels):
-                sign = f32(row[pixel] > 0) - f32(row[pixel] < 0)
-                row[pixel] = min(max(f32(clean[pixel]) + size * sign, f32(0)), f32(255))
+                step = size if row[pixel] > 0 else -size if row[pixel] < 0 else f32(0)
+                row[pixel] = min(max(f32(np.int32(clean[pixel])) + step, f32(0)), f32(255))
 
 
 @compiled
@@ -116,25 +139,28 @@ def drop_pixels(attacked: Attacked, keys: np.ndarray, threshold: int, bias: floa
 
 
 @compiled
-def hidden_sums(
-    attacked: Attacked, weights: np.ndarray, count: int, out: np.ndarray, out_stride: int
-) -> None:
+def hidden_sums(attacked: Attacked, count: int, out: np.ndarray, out_stride: int) -> None:
     """The first layer's sums for ``count`` attacked images."""
-    inputs, steps = attacked.pixels + 1, (attacked.stride, np.int64(1))
-    out[:] = 0
-    for unit in range(0, attacked.width, LANES):
-        block = weights[unit * inputs :]
-        _add_product(attacked.levels, steps, block, LANES, out[unit:], out_stride, count, inputs)
+    levels, weights, _, _, stride, width = attacked
+    for first in range(0, width, ROWS_AT_ONCE):
+        rows = weights[first * stride :]
+        for i in range(count):
+            image, unit = levels[i * stride :], first
+            for sums in _ten_sums(load, rows, stride, LANES, image, LANES, stride // LANES):
+                if unit < width:
+                    out[i * out_stride + unit] = total(sums)
+                unit += 1
 
 
 @compiled
-def add_gradient(
-    attacked: Attacked, gradient: np.ndarray, count: int, deltas: np.ndarray, delta_stride: int
-) -> None:
-    """Adds the first layer's gradient on ``count`` attacked images."""
-    inputs, steps = attacked.pixels + 1, (np.int64(1), attacked.stride)
-    for unit in range(0, attacked.width, LANES):
-        block = gradient[unit * inputs :]
-        _add_product(
-            attacked.levels, steps, deltas[unit:], delta_stride, block, LANES, inputs, count
-        )
+def add_gradient(attacked: Attacked, count: int, deltas: np.ndarray, delta_stride: int) -> None:
+    """Gathers the first layer's gradient on ``count`` attacked images."""
+    levels, _, gradient, _, stride, width = attacked
+    for pixel in range(0, stride, LANES):
+        for unit in range(0, width, ROWS_AT_ONCE):
+            at = unit * stride + pixel
+            for sums in _ten_sums(
+                item, deltas[unit:], 1, delta_stride, levels[pixel:], stride, count
+            ):
+                store(gradient, at, load(gradient, at) + sums)
+                at += stride

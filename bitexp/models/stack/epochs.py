@@ -16,7 +16,7 @@ from bitexp.models.stack.compiling import aligned, padded
 from bitexp.models.stack.lanes import LANES
 from bitexp.models.stack.network import Draw, Network
 from bitexp.models.stack.remedies import smearing_penalty
-from bitexp.models.stack.rules import adam, bias_corrections, mask_draw
+from bitexp.models.stack.rules import adam, attacked_count, bias_corrections, mask_draw
 from bitexp.threads import parallel_map, spans
 
 
@@ -53,7 +53,10 @@ class SparseForm(Form):
     def __init__(self, images: np.ndarray, labels: np.ndarray, classes: int) -> None:
         super().__init__(images, labels, classes)
         entries, starts = kernel.sparse_entries(images)
-        self.data = kernel.SparseImages(images, entries, starts, labels, self.pixels, classes)
+        # NumPy asks for huge pages and numba does not, which matters for reads in random order.
+        self.data = kernel.SparseImages(
+            images, entries.copy(), starts, labels, self.pixels, classes
+        )
 
     def advance(self, networks: list[Network]) -> None:
         """Trains each network for an epoch, and runs its stop check."""
@@ -158,6 +161,7 @@ class DenseForm(Form):
         if epsilons.any():
             _, outputs = self._forward(networks, weights, images.requires_grad_(), keys)
             (slopes,) = torch.autograd.grad(errors_of(outputs).sum(), images)
+            slopes[:, attacked_count(order.shape[1]) :] = 0
             sizes = self._tensor(epsilons)[:, None, None]
             images = slopes.sign_().mul_(sizes).add_(images.detach()).clamp_(0, 1)
         weights = weights.detach().requires_grad_()

@@ -22,7 +22,7 @@ from bitexp.models.stack.lanes import (
     zeros,
 )
 from bitexp.models.stack.remedies import Remedies
-from bitexp.models.stack.rules import adam, bias_corrections, mask_draw
+from bitexp.models.stack.rules import adam, attacked_count, bias_corrections, mask_draw
 
 UNROLL = 4
 _TILE = 250
@@ -139,13 +139,13 @@ def _product(weights: np.ndarray, blocks: int, x: _Entries, count: int, out: np.
 
 @compiled
 def _add_gradient(
-    gradient: np.ndarray, blocks: int, x: _Entries, count: int, deltas: np.ndarray
+    gradient: np.ndarray, blocks: int, x: _Entries, first: int, count: int, deltas: np.ndarray
 ) -> None:
     rows, values, starts, stops = x
     stride = len(deltas) // len(starts)
     for block in range(blocks):
         g = gradient[block * (len(gradient) // blocks) :]
-        for i in range(count):
+        for i in range(first, count):
             delta = load(deltas, i * stride + block * LANES)
             j, stop = starts[i], stops[i]
             while j < stop:
@@ -207,7 +207,7 @@ def _update(state: np.ndarray, gradient: np.ndarray, step: int, how: Pass) -> No
     first, second = bias_corrections(np.float64(step))
     decay, size, unbias = f32(how.weight_decay), f32(how.learning_rate * first), f32(second)
     weights, means, squares = state[0], state[1], state[2]
-    for j in range(len(weights)):
+    for j in range(len(gradient)):
         weights[j], means[j], squares[j] = adam(
             weights[j], means[j], squares[j], gradient[j], decay, size, unbias
         )
@@ -278,10 +278,10 @@ def _backward(upper: _Upper, labels: np.ndarray, batch_size: int, how: Pass) -> 
 
 
 @compiled
-def _through_activation(upper: _Upper) -> None:
-    """Turns ``deltas`` into derivatives by the first layer's sums."""
+def _through_activation(upper: _Upper, values: int) -> None:
+    """Turns so many of ``deltas`` into derivatives by the first layer's sums."""
     deltas, slopes = upper.deltas, upper.slopes
-    for j in range(len(deltas)):
+    for j in range(values):
         deltas[j] *= slopes[j]
 
 
@@ -308,13 +308,13 @@ def run_pass(
     # The smearing penalty needs the statistics of a whole batch.
     if remedies is not None and remedies.smearing_penalty:
         tile = min(how.batch_size, len(order))
-    room, is_attacked = padded(tile, adversary.ROWS_AT_ONCE), False
+    room, is_attacked = tile + adversary.ROWS_AT_ONCE, False
     if remedies is not None:
         is_attacked = remedies.adversarial_epsilon > 0
         attacked = adversary.room_for_attacks(tile * is_attacked, data.pixels, width)
     first, upper = state[0, :split], _room_for_upper(state[0, split:], room, width, classes)
-    sums, deltas = upper.hidden.values, upper.deltas
-    gradient = aligned(state.shape[1] + adversary.ROWS_AT_ONCE * LANES)[: state.shape[1]]
+    sums, deltas, outputs = upper.hidden.values, upper.deltas, upper.output.values
+    gradient = aligned(state.shape[1])
     most, bounds = tile * (data.pixels + UNROLL) + 2 * LANES, np.empty((2, room), np.int64)
     pixels = _Entries(np.empty(most, np.uint32), np.empty(most, np.float32), bounds[0], bounds[1])
     # Pixels stay whole grey levels; their scale is applied to the sums, and the bias undoes it.
@@ -332,34 +332,37 @@ def run_pass(
             images, masks = order[start : start + count], keys[start : start + count]
             _drop_pixels(data, images, masks, how.input_threshold, bias, pixels)
             _product(first, hidden_blocks, pixels, count, sums)
+            labels, some = data.labels[images], 0
+            if remedies is not None and is_attacked:
+                some = min(max(batch + attacked_count(end - batch) - start, 0), count)
+                _forward(upper, masks[:some], scale, how)
+                _backward(upper, labels[:some], end - batch, how)
+                _through_activation(upper, some * hidden_stride)
+                epsilon = remedies.adversarial_epsilon
+                adversary.attack(
+                    attacked, data.levels, images[:some], deltas, hidden_stride, epsilon
+                )
+                adversary.drop_pixels(attacked, masks[:some], how.input_threshold, bias)
+                adversary.hidden_sums(attacked, some, sums, hidden_stride)
             _forward(upper, masks, scale, how)
             if len(results):
                 for i in range(count):
                     for c in range(classes):
-                        results[start + i, c] = upper.output.values[i * output_stride + c]
+                        results[start + i, c] = outputs[i * output_stride + c]
                 continue
-            labels = data.labels[images]
-            if remedies is not None and is_attacked:
-                _backward(upper, labels, end - batch, how)
-                _through_activation(upper)
-                epsilon = remedies.adversarial_epsilon
-                adversary.attack(attacked, data.levels, images, deltas, hidden_stride, epsilon)
-                adversary.drop_pixels(attacked, masks, how.input_threshold, bias)
-                adversary.hidden_sums(attacked, first, count, sums, hidden_stride)
-                _forward(upper, masks, scale, how)
             loss += _backward(upper, labels, end - batch, how)
-            outputs = upper.output.values
-            _add_gradient(gradient[split:], output_stride // LANES, upper.hidden, count, outputs)
+            _add_gradient(gradient[split:], output_stride // LANES, upper.hidden, 0, count, outputs)
             if remedies is not None and remedies.smearing_penalty:
                 by_image = deltas.reshape(room, -1), sums.reshape(room, -1)
                 strength = remedies.smearing_penalty
                 penalties.add_smearing_gradient(*by_image, labels, classes, width, strength)
-            _through_activation(upper)
-            if remedies is not None and is_attacked:
-                adversary.add_gradient(attacked, gradient, count, deltas, hidden_stride)
-            else:
-                _add_gradient(gradient[:split], hidden_blocks, pixels, count, deltas)
+            _through_activation(upper, count * hidden_stride)
+            _add_gradient(gradient[:split], hidden_blocks, pixels, some, count, deltas)
+            if remedies is not None and some:
+                adversary.add_gradient(attacked, some, deltas, hidden_stride)
         if not len(results):
+            if remedies is not None and is_attacked:
+                adversary.give_gradient(attacked, gradient)
             if remedies is not None and remedies.l1_penalty:
                 penalties.add_l1_gradient(gradient, first, data.pixels, remedies.l1_penalty)
             step += 1

@@ -119,11 +119,25 @@ def zeros(_: Any) -> Any:
 
 @intrinsic
 def multiply_add(_: Any, factor: Any, lanes: Any, addend: Any) -> Any:
-    """``factor * lanes + addend``."""
+    """``factor * lanes + addend``, where the factor is one number or lanes too."""
     return _emitting(
-        lanes(types.float32, lanes, addend),
+        lanes(factor if isinstance(factor, Lanes) else types.float32, lanes, addend),
         lambda b, f, x, y: _call(b, "llvm.fmuladd.v16f32", _FLOATS, _spread(b, f), x, y),
     )
+
+
+@intrinsic
+def total(_: Any, lanes: Any) -> Any:
+    """The sum of sixteen float32 values, by halves."""
+
+    def emit(builder: Any, values: Any) -> Any:
+        while (half := values.type.count // 2) > 0:
+            places = (list(range(start, start + half)) for start in (0, half))
+            masks = (ir.VectorType(_INT, half)(each) for each in places)
+            values = builder.fadd(*(builder.shuffle_vector(values, values, m) for m in masks))
+        return builder.extract_element(values, _INT(0))
+
+    return _emitting(types.float32(lanes), emit)
 
 
 @intrinsic

@@ -12,7 +12,7 @@ VARIANCE_FLOOR = 0.01
 class Remedies(NamedTuple):
     """Their strengths, of which 0 is none.
 
-    ``adversarial_epsilon`` replaces each image by its FGSM image under the training loss.
+    ``adversarial_epsilon`` replaces half of each batch by FGSM images under the training loss.
     ``l1_penalty`` weighs the summed sizes of the input weights, and ``smearing_penalty`` weighs the
     function of that name.
     """

@@ -25,6 +25,12 @@ def mask_draw(unit: Any, key: Any) -> Any:
 
 
 @register_jitable
+def attacked_count(batch_size: int) -> int:
+    """Adversarial training attacks the first half of a batch, whose order is random."""
+    return (batch_size + 1) // 2
+
+
+@register_jitable
 def bias_corrections(step: Any) -> tuple[Any, Any]:
     """The factors that unbias Adam's first and second moment after this many steps."""
     return 1 / (1 - 0.9**step), 1 / (1 - 0.999**step)
