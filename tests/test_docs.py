@@ -14,6 +14,7 @@ from support import ROOT, flags, runs
 import bitexp
 import bitexp.bits.detector
 import bitexp.bits.packed
+import bitexp.models.stack.remedies
 from bitexp.cli import main
 from bitexp.cli.parser import parse
 from bitexp.registry import EXPERIMENTS
@@ -69,6 +70,10 @@ def test_commands_run(line, client, quick, small_model, photos, cnn, capsys):
                 for name in ("rates", "widths")
                 if isinstance(given.get(name), list)
             }
+        elif kind == "train":
+            small = {"data": "mnist-5k", "replicates": 1, "epochs": 1, "strong_images": 10}
+            small |= {"module": f"{ROOT}/projects/train/small_cnn.py:SmallCnn", "epsilons": 0.1}
+            small |= {"batch_size": 500, "measures": "accuracy,robustness"}
         elif kind == "compare":
             small = {name: value for name, value in images.items() if name != "model"}
             small |= {"models": images["model"], "layers": "last", "epsilons": 0.1}
@@ -106,6 +111,7 @@ def test_the_recipe_and_the_docstring_examples_hold(tmp_path):
     )
     assert tuple(doctest.testmod(bitexp.bits.detector)) == (0, 2)
     assert tuple(doctest.testmod(bitexp.bits.packed)) == (0, 2)
+    assert tuple(doctest.testmod(bitexp.models.stack.remedies)) == (0, 3)
 
 
 def test_every_setting_is_documented_and_every_link_leads_somewhere():

@@ -66,7 +66,7 @@ def test_the_run_tree_the_study_and_the_report(client, quick, tmp_path):
     assert (
         page.count("data:image/png")
         == len(list(artifact(client, run_id, "figures").glob("*.pdf")))
-        == 7
+        == 8
     )
     shutil.rmtree(tmp_path / "cache")
     bitexp.redraw_report(run_id, "again")

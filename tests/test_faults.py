@@ -109,10 +109,12 @@ def test_a_failed_trial_stops_no_other_and_is_retried(
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_diverged_network_fails_its_own_trial_alone(client, quick):
-    with pytest.raises(bitexp.SweepError, match=r"1 trials failed.*NaN"):
-        bitexp.dropout_sweep(**quick | {"rates": 0, "weight_decays": "1e300,0"})
-    assert [run.data.metrics["weight_decay"] for run in runs(client, "trial")] == [0]
+def test_a_diverged_network_fails_its_own_trial_alone(client, quick, capsys):
+    assert main(["dropout", *flags(quick | {"rates": 0, "weight_decays": "1e300,0"})]) == 1
+    printed = capsys.readouterr()
+    assert "NaN" in printed.out and "weight_decay=1e+300" in printed.err
+    ended = {run.data.metrics["weight_decay"]: run.info.status for run in runs(client, "trial")}
+    assert ended == {0: "FINISHED", 1e300: "FAILED"}
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")

@@ -15,6 +15,7 @@ import optuna
 import pandas as pd
 import pytest
 from distributed import Client
+from own_module import Small
 from support import (
     cached,
     command,
@@ -64,11 +65,14 @@ def test_two_dask_workers_one_killed_equal_a_local_run(
             "images_per_class": 12,
         }
         remote_images = bitexp.detect_sweep(**images, scheduler=address).table
-    assert len(runs(client, "network")) == len(cached(tmp_path, "network")) == 32
+        assert len(runs(client, "network")) == len(cached(tmp_path, "network")) == 32
+        own = {"build": Small, "data": quick["data"], "replicates": 2, "epochs": 2, "quiet": True}
+        remote_own = bitexp.training_sweep(**own, scheduler=address).table
     here = {"cache": "local", "experiment_name": "local"}
     for remote, local in (
         (bitexp.dropout_sweep(**settings).table, bitexp.dropout_sweep(**settings, **here).table),
         (remote_images, bitexp.detect_sweep(**images, **here).table),
+        (remote_own, bitexp.training_sweep(**own, **here).table),
     ):
         pd.testing.assert_frame_equal(
             remote.drop(columns="run_id"), local.drop(columns="run_id"), atol=1e-3

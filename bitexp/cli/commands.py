@@ -4,7 +4,7 @@ import shlex
 import sys
 from typing import Any
 
-from bitexp.errors import InputError
+from bitexp.errors import InputError, SweepError, listing
 from bitexp.registry import EXPERIMENTS
 from bitexp.settings.images import ModelSettings
 from bitexp.settings.recipes import bundled_recipes, with_recipe
@@ -17,6 +17,7 @@ _DEMO_NOTICE = (
 def sweep(kind: str, values: dict[str, Any]) -> None:
     """Runs an experiment, and prints its table and where to look."""
     settings = EXPERIMENTS[kind].settings.parse(with_recipe(kind, values))
+    from bitexp.records import FAILURE_TAG
     from bitexp.reports.publish import console_summary
     from bitexp.sweep.driver import run_sweep
 
@@ -25,6 +26,10 @@ def sweep(kind: str, values: dict[str, Any]) -> None:
     print(f"Run     {outcome.sweep.run_id}, with report.html among its artifacts")
     print(f"MLflow  {outcome.tracker.where_to_look()}")
     print(f"Optuna  optuna-dashboard {outcome.storage}   (study {outcome.study.study_name})\n")
+    # A search is expected to stray into points that diverge.
+    lost = [trial.name for trial in outcome.sweep.children if FAILURE_TAG in trial.tags]
+    if lost and settings.sampler == "grid":
+        raise SweepError(f"every network failed in {listing(lost)}; the other trials are logged")
 
 
 def demo(**values: Any) -> None:

@@ -66,7 +66,7 @@ class SweepSettings(Settings):
     objectives: Names[str] = ()
     """Several metrics in place of objective. The result is then their Pareto front."""
     directions: Names[Direction] = ()
-    """max or min for each. Default: min for smearing, h_c, false alarms and k, and else max."""
+    """max or min for each. Default: min for smearing, h_c, false alarms, k and epochs."""
     device: str = "auto"
     """cpu, cuda or cuda:N; auto takes a GPU if there is one."""
     threads: Annotated[Count, Field(le=4096)] | None = None

@@ -27,7 +27,7 @@ def usual_direction(metric: str) -> Direction:
     """The direction of a metric in ``objectives``, unless ``directions`` says otherwise."""
     name = metric.removeprefix("control_")
     is_cost = name.startswith("smearing") or name.endswith("_flagged")
-    return "min" if is_cost or name in ("h_c", "separating_k", "epochs") else "max"
+    return "min" if is_cost or name in ("h_c", "k", "separating_k", "epochs") else "max"
 
 
 def objectives_of(typed: Mapping[str, str]) -> list[Objective]:

@@ -56,9 +56,7 @@ def run_sweep(kind: str, settings: SweepSettings) -> Outcome:
 
 def _run(kind: str, settings: SweepSettings, store: Store) -> Outcome:
     experiment: Experiment = resolve_name(EXPERIMENTS[kind].experiment).build(settings, store)
-    for objective in settings.all_objectives:
-        if objective.metric not in experiment.metrics:
-            raise unknown("objective", objective.metric, experiment.metrics)
+    _check_objectives(experiment, settings)
     points = [] if experiment.validating else grid(experiment)
     name, sweep = study_name(experiment, settings), sweep_record(experiment, settings)
     with quiet_optuna(), open_runner(store, settings.scheduler, settings.threads) as runner:
@@ -68,6 +66,15 @@ def _run(kind: str, settings: SweepSettings, store: Store) -> Outcome:
             ledger = Ledger(storage, name, experiment.axes, settings.all_objectives)
             _Driver(experiment, settings, runner, tracker, ledger).run(sweep, points)
     return Outcome(sweep, ledger.study, address, tracker)
+
+
+def _check_objectives(experiment: Experiment, settings: SweepSettings) -> None:
+    """A swept number, such as k, can be traded against a metric too."""
+    axes = experiment.axes.items()
+    known = [*experiment.metrics, *(n for n, axis in axes if not isinstance(axis.values[0], str))]
+    for objective in settings.all_objectives:
+        if objective.metric not in known:
+            raise unknown("objective", objective.metric, known)
 
 
 @contextmanager
