@@ -58,7 +58,8 @@ def cases(options, scratch):
         return ["-m", "bitexp", *text.split(), *rest]
 
     mnist, project = ("--data", options.mnist), Path(__file__).parents[1]
-    small, fgsm = "dropout --rates 0,0.1", "detect --attacks fgsm --epsilons 8/255 --data"
+    small, fgsm = "dropout --rates 0,0.1", "detect --attacks fgsm --epsilons 8/255"
+    papers = f"{fgsm} --features selected --negatives clean --threshold paper --data"
     launch = ["-m", "mlflow", "run", project, "--env-manager", "local", "-e", "dropout"]
     return {
         "`bitexp --help`": lambda: bitexp("--help"),
@@ -92,8 +93,9 @@ def cases(options, scratch):
         "fiedler, 260 images, ResNet-18": lambda: bitexp(
             "fiedler --model timm/resnet18.a1_in1k --data", photos(260)
         ),
-        "detect, FGSM, 100 images": lambda: bitexp(fgsm, photos(100)),
-        "detect, FGSM, 1,000 images": lambda: bitexp(fgsm, photos(1000)),
+        "detect, FGSM, 100 images": lambda: bitexp(fgsm, "--data", photos(100)),
+        "detect, the paper's detector, 100 images": lambda: bitexp(papers, photos(100)),
+        "detect, the paper's detector, 1,000 images": lambda: bitexp(papers, photos(1000)),
         "evaluator, small CNN, 500 digits": lambda: ["-c", EVALUATE, "500"],
         "evaluator, small CNN, 5,000 digits": lambda: ["-c", EVALUATE, "5000"],
     }

@@ -90,7 +90,10 @@ def serialise(arrays: Mapping[str, np.ndarray], metadata: dict[str, str] | None 
 
 @dataclass(frozen=True)
 class Store:
-    """A folder of safetensors files, one for each key, which processes can share."""
+    """A folder of safetensors files, one for each key, which processes can share.
+
+    Results with a row for each image lie beside them, in the files of ``columns.py``.
+    """
 
     root: Path
 
@@ -164,9 +167,11 @@ class Store:
             )
 
     def size(self) -> int:
-        """The bytes in its files."""
-        folders = (self.entries, self.downloads)
-        return sum(p.stat().st_size for f in folders for p in f.rglob("*") if p.is_file())
+        """The bytes that it takes on the disk, as ``du`` counts them."""
+        folders = [folder for folder in (self.entries, self.downloads) if folder.exists()]
+        facts = (path.lstat() for folder in folders for path in (folder, *folder.rglob("*")))
+        # Windows does not count blocks.
+        return sum(512 * each.st_blocks if os.name == "posix" else each.st_size for each in facts)
 
     def clear(self) -> None:
         """Deletes what bitexp wrote, and nothing else that the folder may hold."""

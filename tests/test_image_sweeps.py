@@ -46,7 +46,7 @@ def test_fiedler_comparisons_layers_and_a_new_k(client, cnn, settings, tmp_path)
     )
     before = cached(tmp_path, "features")
     again = bitexp.fiedler_sweep(**settings, groups=groups, k="30,10")
-    assert cached(tmp_path, "features") == before and len(before) == 200 * 3
+    assert cached(tmp_path, "features") == before and len(before) == 3
     assert again.study.study_name == study.study_name and len(runs(client, "trial")) == 12
     bitexp.redraw_report(run_id, "again")
     assert (tmp_path / "again/report.html").read_text() == artifact(

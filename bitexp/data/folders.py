@@ -74,6 +74,7 @@ class ImageFolder:
         seed: int,
         per_class: int | None = None,
         drop_duplicates: bool = False,
+        quiet: bool = True,
     ) -> list[Source]:
         """The classes' images, each read once, and its side: the folder's, or else the seed's."""
         listed = [
@@ -88,7 +89,7 @@ class ImageFolder:
             names = listing(printable(str(p.relative_to(self.root))) for p in self._ignored)
             self.notes.append(f"Passed over, as not images of a class: {names}")
         paths, labels, sides = zip(*listed, strict=True)
-        pictures = check_pictures(paths, store)
+        pictures = check_pictures(paths, store, quiet=quiet)
         sources, notes = split_sources(
             pictures,
             labels,

@@ -12,11 +12,13 @@ import numpy as np
 import torch
 from PIL import Image
 
+from bitexp.columns import open_column
 from bitexp.data.colours import is_lost_in_eight_bits
 from bitexp.data.framing import Framing
 from bitexp.errors import InputError, listing
+from bitexp.progress import progress_bar
 from bitexp.store import Store, digest_bytes, make_key
-from bitexp.threads import parallel_map
+from bitexp.threads import parallel_map, spans
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 # Formats that cannot be read are listed too, so that they are reported and not passed over.
@@ -25,6 +27,7 @@ _SUFFIXES = {
     *(".ppm", ".pgm", ".heic", ".heif", ".avif", ".jxl", ".jp2"),
 }
 _MOST_PIXELS, _MOST_BYTES, _LONGEST_ASPECT = 120_000_000, 2**30, 100
+_FILES_AT_ONCE = 250
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,9 @@ def load_batch(pictures: Sequence[Picture], framing: Framing) -> torch.Tensor:
     return torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2)
 
 
-def check_pictures(paths: Sequence[Path], store: Store) -> list[Picture]:
-    """Reads every file, and names all that cannot be used."""
+def check_pictures(paths: Sequence[Path], store: Store, *, quiet: bool = True) -> list[Picture]:
+    """Reads every file, and names all that cannot be used. The cache knows those found sound."""
+    sound = open_column(store, make_key("image"))
 
     def check(path: Path) -> Picture | _Fault:
         try:
@@ -68,19 +72,26 @@ def check_pictures(paths: Sequence[Path], store: Store) -> list[Picture]:
                 return _Fault(path, "over 1 GiB" if path.is_file() else "no such file")
             content = path.read_bytes()
             picture = Picture(str(path), digest_bytes(content))
-            key = make_key("image", file=picture.digest)
-            if key in store:
-                return picture
-            _decode(content)
+            if picture.digest not in sound:
+                _decode(content)
         except Image.UnidentifiedImageError:
             return _Fault(path, f"not a {', '.join(_FORMATS)} image")
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             return _Fault(path, str(error))
-        store.put(key, {})
         return picture
 
-    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        results = parallel_map(check, paths)
+    results: list[Picture | _Fault] = []
+    is_brief = len(paths) <= _FILES_AT_ONCE
+    with (
+        warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+        progress_bar("reading", len(paths), "images", quiet=quiet or is_brief) as bar,
+    ):
+        for span in spans(len(paths), _FILES_AT_ONCE):
+            results += (some := parallel_map(check, paths[span]))
+            digests = (each.digest for each in some if isinstance(each, Picture))
+            if new := [each for each in digests if each not in sound]:
+                sound.put(new, {})
+            bar.update(len(some))
     if faults := [result for result in results if isinstance(result, _Fault)]:
         raise InputError(f"cannot read {len(faults)} of the images: {_by_reason(faults)}")
     return [result for result in results if isinstance(result, Picture)]

@@ -63,5 +63,6 @@ def read_splits(
             seed=seed,
             per_class=settings.images_per_class,
             drop_duplicates=drop_duplicates,
+            quiet=settings.quiet,
         )
     return Splits(tested, [] if settings.sampler == "grid" else for_validation(tested, seed))

@@ -15,7 +15,7 @@ from bitexp.records import Record
 from bitexp.store import Store
 from bitexp.threads import spans
 
-_DISK_BLOCK, _LATENT_BYTES, _STABILITY_BYTES = 4096, 8192, 2**16
+_NAME_BYTES, _LATENT_BYTES, _STABILITY_BYTES = 128, 8192, 2**16
 
 
 def under_lightning(pipeline: Pipeline, progress: Progress, units: int) -> Pipeline:
@@ -79,7 +79,7 @@ def filling(
     framing = pipeline.framing
     pixels = math.prod((framing.channels, framing.height, framing.width)) if framing else 0
     attacks = {variant.attack.stored_form for variant in variants if variant.attack}
-    entries = sum(_DISK_BLOCK + _bytes_of(each) for each in wanted)
+    entries = sum(_NAME_BYTES + _bytes_of(each) for each in wanted)
     disk_bytes = len(missing) * (len(attacks) * pixels + len(variants) * entries)
     return Stage(title, "images", jobs, disk_bytes, ends_trials=False)
 

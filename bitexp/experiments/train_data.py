@@ -60,7 +60,7 @@ def _digits(name: str, store: Store, attempt: str) -> tuple[Any, Any]:
 def _pictures(settings: TrainSettings, store: Store) -> tuple[Any, ...]:
     """Both sides in memory, with each class numbered by its place among the sorted names."""
     size: Any = settings.size
-    reading = ImageSettings.parse({"data": settings.data, "seed": settings.seed})
+    reading = ImageSettings.parse({n: getattr(settings, n) for n in ("data", "seed", "quiet")})
     images = open_images(reading, store)
     sources = read_splits(images, images.classes, reading, store).tested
     numbers = {name: number for number, name in enumerate(images.classes)}

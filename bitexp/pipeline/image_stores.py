@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from bitexp.columns import open_column
 from bitexp.store import Store, digest, make_key
 
 Arrays = Mapping[str, np.ndarray]
@@ -79,33 +80,6 @@ class MemoryImageStore:
 
 
 @dataclass(frozen=True)
-class _CachedColumn:
-    store: Store
-    kind: str
-    parts_digest: str
-
-    def _key(self, row: str) -> str:
-        return make_key(self.kind, column=self.parts_digest, image=row)
-
-    def __contains__(self, row: str) -> bool:
-        return self._key(row) in self.store
-
-    def put(self, rows: Sequence[str], arrays: Arrays) -> None:
-        for index, row in enumerate(rows):
-            entry = {name: array[index : index + 1] for name, array in arrays.items()}
-            self.store.put(self._key(row), entry)
-
-    def get(self, rows: Sequence[str]) -> dict[str, np.ndarray]:
-        arrays: dict[str, np.ndarray] = {}
-        for index, row in enumerate(rows):
-            for name, values in self.store.get(self._key(row))[0].items():
-                if not index:
-                    arrays[name] = np.empty((len(rows), *values.shape[1:]), values.dtype)
-                arrays[name][index] = values[0]
-        return arrays
-
-
-@dataclass(frozen=True)
 class CachedImageStore:
     """Entries of the cache, which later sweeps and other processes share.
 
@@ -117,4 +91,4 @@ class CachedImageStore:
 
     def column(self, kind: str, **parts: Any) -> Column:
         """The results of a kind that the parts decide."""
-        return _CachedColumn(self.store, kind, digest(self.model, parts))
+        return open_column(self.store, make_key(kind, model=self.model, parts=parts))

@@ -12,13 +12,13 @@ from typing import cast
 
 import optuna
 from filelock import FileLock, Timeout
-from tqdm.auto import tqdm
 
 from bitexp.analysis.pareto import pareto_front
 from bitexp.devices import choose_device
 from bitexp.errors import SweepError, listing, one_line, unknown
 from bitexp.experiments.base import Experiment, Stage
 from bitexp.models.spec import forget_models
+from bitexp.progress import progress_bar
 from bitexp.records import FAILURE_TAG, Point, Record
 from bitexp.registry import EXPERIMENTS
 from bitexp.reports.publish import build_report, write_report, write_trial
@@ -30,8 +30,6 @@ from bitexp.sweep.points import grid, search
 from bitexp.sweep.study import Ledger, open_storage, quiet_optuna
 from bitexp.tracking.runs import Files
 from bitexp.tracking.tracker import Tracker
-
-_BAR = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f}/{total} {unit} [{elapsed}<{remaining}]"
 
 
 @dataclass(frozen=True)
@@ -192,16 +190,7 @@ class _Driver:
 
     def _run(self, stage: Stage) -> Iterator[None]:
         """Yields as each job ends."""
-        bar = tqdm(
-            total=stage.units,
-            desc=stage.title,
-            unit=stage.unit,
-            bar_format=_BAR,
-            disable=self.settings.quiet,
-            mininterval=0.5 if sys.stderr.isatty() else 15,
-            miniters=0,
-            smoothing=0,
-        )
+        bar = progress_bar(stage.title, stage.units, stage.unit, quiet=self.settings.quiet)
         with closing(bar):
             for error in self.runner(stage.jobs, lambda done: bar.update(done - bar.n) and None):
                 if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
