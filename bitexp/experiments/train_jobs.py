@@ -1,6 +1,7 @@
 """The job that trains one replicate of a user's module and measures it."""
 
 import os
+import traceback
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,7 +55,7 @@ class TrainAndMeasure:
                 record = self._measured(analysis)
         except Exception as error:
             if os.environ.get("BITEXP_TRACEBACK"):
-                raise
+                traceback.print_exc()
             put_failure(store, self.network_key, self.attempt, error)
             return
         record.key = self.network_key
