@@ -17,7 +17,8 @@ floats, number = types.CPointer(types.float32), types.int64
 def drop_pixels(entries, starts, order, keys, rows, values, bounds, images, threshold):
     """The kernel checks no index, so only the lengths that it reads have to be true."""
     indices, edges = carray(order, images), carray(bounds, 2 * images)
-    data = kernel.SparseImages(carray(entries, 1), carray(starts, images + 1), indices, 784, 10)
+    sparse = carray(entries, 1), carray(starts, images + 1)
+    data = kernel.SparseImages(sparse[0], *sparse, indices, 784, 10)
     out = kernel._Entries(carray(rows, 1), carray(values, 1), edges[:images], edges[images:])
     kernel._drop_pixels(data, indices, carray(keys, images), threshold, 255.0, out)
 

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from matplotlib.figure import Figure
 from PIL import Image
 from support import WNIDS, SmallCnn, fitted, write_idx_set
 
@@ -61,6 +62,12 @@ def client(tmp_path, empty_store):
     return mlflow.MlflowClient()
 
 
+@pytest.fixture
+def unrendered(monkeypatch):
+    """Figures are built but saved as empty files. Rendering is most of a small sweep's time."""
+    monkeypatch.setattr(Figure, "savefig", lambda _, path, **options: Path(path).touch())
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("BITEXP_TEST_DATA")
@@ -101,6 +108,7 @@ def quick(idx_folder):
         "widths": 6,
         "epochs": 3,
         "batch_size": 50,
+        "strong_steps": 3,
         "quiet": True,
     }
 

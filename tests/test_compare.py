@@ -153,6 +153,7 @@ def test_a_partition_leads_back_to_its_images_and_units(client, small_model, pho
     assert places.tolist() == bits["bit"].tolist() and len(bits) == 40
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_published_models_keep_their_own_preprocessing(client, real_data, capsys):
     models = (
         "timm/vit_small_patch16_224.augreg_in21k_ft_in1k,microsoft/resnet-50,facebook/dinov2-small"

@@ -141,6 +141,7 @@ def test_the_evaluator_takes_a_loader_and_a_hugging_face_set(client, small_model
         assert result.metrics["h_c"] == pytest.approx(expected["h_c"])
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_live_model_on_a_loader_equals_the_named_one_on_the_folder(
     client, cnn, small_model, photos
 ):

@@ -52,6 +52,7 @@ def post(port, images):
         return pd.DataFrame(json.load(response)["predictions"])
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_one_detector_is_fitted_registered_served_and_recalibrated(
     client, small_model, photos, cnn, spare, tmp_path, capsys
 ):
@@ -125,6 +126,7 @@ def test_one_detector_is_fitted_registered_served_and_recalibrated(
     assert "needs 99 clean images" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_trial_loads_as_a_pyfunc_and_a_folder_sets_its_threshold(
     client, small_model, photos, spare
 ):
@@ -144,6 +146,7 @@ def test_a_trial_loads_as_a_pyfunc_and_a_folder_sets_its_threshold(
     assert len(runs(client, "sweep")) == 1
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_deployed_transformer_takes_its_weights_file_along(client, photos, spare):
     torch.manual_seed(0)
     torch.save(timm.create_model("test_vit", num_classes=8).state_dict(), "weights.pt")

@@ -56,6 +56,7 @@ def test_python_examples_run(client, page, capsys):
 
 
 @pytest.mark.parametrize("line", commands())
+@pytest.mark.usefixtures("unrendered")
 def test_commands_run(line, client, quick, small_model, photos, cnn, capsys):
     arguments = shlex.split(line.replace("photos/", str(photos)))[1:]
     kind, images = arguments[0], small_model | {"data": photos, "images_per_class": 12, "k": 8}
@@ -64,6 +65,7 @@ def test_commands_run(line, client, quick, small_model, photos, cnn, capsys):
         EXPERIMENTS[kind].settings.parse(given)
         if kind == "dropout":
             small = {"data": quick["data"], "replicates": 1, "max_epochs": 1, "control_steps": 1}
+            small |= {"strong_steps": 1}
             small |= {"epochs": 1} if "epochs" in given else {}
             small |= {
                 name: "0,0.1" if name == "rates" else "4,18"
@@ -94,7 +96,7 @@ def test_commands_run(line, client, quick, small_model, photos, cnn, capsys):
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("choice", ["chi_square --repeats 1", "help --end-to-end"])
+@pytest.mark.parametrize("choice", ["logging --repeats 1", "help --end-to-end"])
 def test_the_benchmarks_print_rows_of_the_speed_page(choice):
     command = [sys.executable, "-m", "benchmarks", *choice.split()]
     header, _, row = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()

@@ -73,6 +73,7 @@ def test_the_run_tree_the_study_and_the_report(client, quick, tmp_path):
     assert (tmp_path / "again" / "report.html").read_text() == page
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_extending_a_sweep_computes_and_logs_only_what_is_new(client, quick, tmp_path):
     first = bitexp.dropout_sweep(**quick)
     before = cached(tmp_path, "training")
@@ -90,6 +91,7 @@ def test_extending_a_sweep_computes_and_logs_only_what_is_new(client, quick, tmp
     assert len(after) == 8 and before.items() <= after.items()
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_the_seed_and_the_data_decide_the_numbers(client, quick, tmp_path, digits):
     def measures(**changes):
         return bitexp.dropout_sweep(

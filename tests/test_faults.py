@@ -34,6 +34,7 @@ def network_runs(database):
         return connection.execute("SELECT count(*) FROM tags WHERE value = 'network'").fetchone()[0]
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_sweep_stopped_at_several_points_resumes_to_the_same_table(client, quick, tmp_path):
     settings = quick | {"replicates": 10, "epochs": 400}
     launch = [sys.executable, "-c", EAGER, "dropout", *flags(settings)]
@@ -83,6 +84,7 @@ def test_two_identical_commands_at_once_make_one_store_and_one_set_of_runs(quick
     )
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_failed_trial_stops_no_other_and_is_retried(
     client, small_model, photos, monkeypatch, capsys
 ):
@@ -118,6 +120,7 @@ def test_a_diverged_network_fails_its_own_trial_alone(client, quick, capsys):
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.usefixtures("unrendered")
 def test_a_disk_that_fills_up_loses_nothing(client, quick, tmp_path, monkeypatch):
     write = Path.write_bytes
 

@@ -54,6 +54,7 @@ def test_fiedler_comparisons_layers_and_a_new_k(client, cnn, settings, tmp_path)
     ).read_text()
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_weights_are_compared_and_changes_are_never_stale(settings, cnn, tmp_path):
     def sweep():
         return bitexp.fiedler_sweep(
@@ -68,6 +69,7 @@ def test_weights_are_compared_and_changes_are_never_stale(settings, cnn, tmp_pat
     assert sweep()["fiedler_flagged"].tolist() == [0, 0]
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_logged_rgb_model_gives_the_same_table_in_both_formats(client, photos):
     torch.manual_seed(0)
     model, example, tables = ViewingCnn().eval(), np.ones((2, 3, 28, 28), np.float32), []
@@ -163,6 +165,7 @@ def test_detection_of_every_attack_and_the_saved_detector(
         bitexp.load_detector(cw["run_id"])
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_supplied_images_equal_the_same_attack_made_here(settings, photos, cnn, tmp_path):
     (tmp_path / "attacked").mkdir()
     for path in photos.glob("*/*.png"):
@@ -199,6 +202,7 @@ def test_search_for_the_evasive_epsilon(settings):
     assert table["side"].tolist() == ["validation", "validation", "test"]
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_timm_model_through_the_cli(client, photos, capsys):
     model = {"model": "timm/resnet18.a1_in1k"}
     assert main(["layers", *flags(model)]) == 0
@@ -213,6 +217,7 @@ def test_a_timm_model_through_the_cli(client, photos, capsys):
     assert runs(client, "trial")[0].data.metrics["fiedler_train_accuracy"] > 0.9
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_resnet50_separates_tench_from_thunder_snake(client, real_data):
     table = bitexp.fiedler_sweep(
         config="table1", data=real_data / "paper-classes", layers="15-17", quiet=True

@@ -40,6 +40,7 @@ def test_objectives_have_their_usual_directions_and_replace_a_recipes():
             objectives(**both | wrong)
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_an_image_search_takes_several_objectives(client, small_model, photos):
     table, study, _ = bitexp.fiedler_sweep(
         **small_model | {"data": photos, "groups": "tench,goldfish", "layers": "last"},

@@ -31,6 +31,7 @@ def split(tmp_path_factory, digits):
     return root, digits[0][rows, None] / np.float32(255), digits[1][rows], test_rows
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_the_evaluator_and_the_sweeps_give_the_same_numbers(client, small_model, split):
     folder, images, labels, test_rows = split
     with mlflow.start_run(experiment_id=client.create_experiment("evaluation")):

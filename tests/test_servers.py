@@ -35,6 +35,7 @@ PASSWORD = "hunter2-secret"
 QUIET = {"stderr": subprocess.DEVNULL}
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_two_dask_workers_one_killed_equal_a_local_run(
     client, quick, small_model, photos, tmp_path
 ):
@@ -151,6 +152,7 @@ def mlflow_server(port, folder):
         yield
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_an_mlflow_server_that_goes_away_with_optuna_on_postgresql(
     client, postgres, quick, tmp_path, monkeypatch, capsys
 ):
@@ -183,6 +185,7 @@ def test_an_mlflow_server_that_goes_away_with_optuna_on_postgresql(
     )
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_the_printed_dashboard_command_serves_the_study(client, quick, capsys):
     assert main(["dropout", *flags(quick)]) == 0
     printed = next(

@@ -313,6 +313,7 @@ def test_tf32_is_off_on_a_gpu_and_is_put_back(shortened_products):
     assert (cuda.fp32_precision, cudnn.conv.fp32_precision) == ("tf32", "tf32")
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_sweep_leaves_the_processs_seeds_alone(client, small_model, photos, monkeypatch):
     monkeypatch.setenv("PL_GLOBAL_SEED", "1")
     torch.rand(1)

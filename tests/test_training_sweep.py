@@ -79,6 +79,7 @@ def test_the_run_tree_the_report_and_what_a_longer_sweep_reuses(client, sides, t
     assert (tmp_path / "again" / "report.html").read_text() == page
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_killed_sweep_resumes_to_the_undisturbed_table(client, idx_folder, tmp_path):
     settings = BRIEF | {"data": idx_folder, "module": f"{own_module.__file__}:Small"}
     settings |= {"axes": "decay=0,0.01", "replicates": 2}
@@ -119,6 +120,7 @@ def test_a_replicate_that_raises_or_diverges_fails_alone(client, sides):
         bitexp.training_sweep(Small, *sides, **BRIEF, axes={"rate": 1e30})
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_a_module_that_is_more_than_its_weights_is_trained_again(client, sides):
     class Annealed(Small):
         sharpness = 1.0
@@ -162,6 +164,7 @@ def test_any_change_to_the_code_changes_its_digest(file, old, new, is_the_same):
     assert (digest() == before) == is_the_same
 
 
+@pytest.mark.usefixtures("unrendered")
 def test_changed_code_or_data_is_trained_anew(client, sides):
     def accuracy(rate, train=sides[0]):
         table = bitexp.training_sweep(lambda: Small(rate=rate), train, sides[1], **BRIEF).table

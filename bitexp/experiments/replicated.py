@@ -9,7 +9,7 @@ import numpy as np
 from bitexp.analysis import convergence
 from bitexp.errors import listing, one_line
 from bitexp.experiments.base import Experiment
-from bitexp.records import FAILURE_TAG, Point, Record
+from bitexp.records import FAILURE_TAG, Point, Record, finite
 from bitexp.store import Store, make_key
 
 TRIAL_METRICS = ("networks", "converged_networks", "failed_networks", "finished", "converged")
@@ -97,10 +97,11 @@ class Replicated(Experiment):
                 network = self.network(point, number)
             network.name = f"{self.trial_name(point)} #{number}"
             network.params = params | {"replicate": number}
-            network.metrics |= numbers | {
-                "finished": float(convergence.has_finished(network)),
-                "converged": float(convergence.has_converged(network)),
+            states = {
+                "finished": convergence.has_finished(network),
+                "converged": convergence.has_converged(network),
             }
+            network.metrics = finite(network.metrics | numbers | states)
             network.tags["bitexp.family"] = self.network_key(point, 0)
             networks.append(network)
         trial = Record(children=networks, notes=_failure_notes(failures))
