@@ -27,6 +27,7 @@ from bitexp.experiments.user_code import NamedFunction
 
 BRIEF = {"replicates": 1, "epochs": 2, "batch_size": 50, "epsilons": "0,0.1", "quiet": True}
 BRIEF |= {"strong_steps": 3}
+SHARED = Small()
 
 
 @pytest.fixture(scope="module")
@@ -235,6 +236,7 @@ def test_every_form_of_data_gives_the_same_images(sides):
         ({"axes": "decay=0..0.1"}, "needs --sampler tpe"),
         ({"axes": "epochs=0,2"}, "whole numbers from 1"),
         ({"build": Small()}, "not the module itself"),
+        ({"build": lambda module=SHARED: module}, "the same weights"),
         ({"build": lambda: nn.Linear(2, 2)}, "must return a LightningModule"),
         ({"build": "missing.py:build"}, "there is no file"),
         ({"build": f"{own_module.__file__}:Smal"}, "did you mean 'Small'"),

@@ -90,7 +90,7 @@ class Train(Replicated):
         return experiment
 
     def _check_first_point(self) -> None:
-        """Refuses a module that could be trained but not measured."""
+        """Refuses a module that could be trained but not measured, or that is not fresh."""
         point = {name: axis.values[0] for name, axis in self.axes.items()}
         build = self._bound(point)
         if self.is_scored(point, 0):
@@ -98,11 +98,17 @@ class Train(Replicated):
         examples = self.data.examples
         with own_randomness(self.settings.seed):
             try:
-                module = build.call()
+                module, second = build.call(), build.call()
             except Exception:
                 # Other points may do better, and this one's replicates will give the reason.
                 return
             analysis = examples.analysis(require_lightning(module, build.name))
+        trainable = {weights for weights in module.parameters() if weights.requires_grad}
+        if not trainable.isdisjoint(second.parameters()):
+            raise InputError(
+                f"{build.name} gives each module the same weights, so one replicate would train on "
+                "from another; make them anew inside it, or copy them with copy.deepcopy"
+            )
         if isinstance(analysis.outputs, str):
             raise InputError(f"the module of {build.name} cannot be scored: {analysis.outputs}")
 

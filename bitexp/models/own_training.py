@@ -67,7 +67,7 @@ def fit(
     """Trains the module, and returns each epoch's mean loss if its steps return theirs."""
     watch = _Watch(seed, after_epoch)
     with quiet_trainer(device, epochs=epochs, callbacks=[watch]) as trainer:
-        trainer.fit(module.train(), loader)
+        trainer.fit(module, loader)
     return watch.losses
 
 

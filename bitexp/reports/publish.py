@@ -25,7 +25,7 @@ from bitexp.settings.objectives import objectives_of
 from bitexp.settings.values import show
 
 _DPI = 150
-_CONSOLE_ROWS = 40
+_CONSOLE_ROWS, _CONSOLE_NOTES = 40, 10
 
 
 def _reporter(kind: str) -> Any:
@@ -87,7 +87,10 @@ def console_summary(sweep: Record) -> str:
     more = [f"and {len(table) - _CONSOLE_ROWS} rows before these, in results.csv"] * (
         len(table) > _CONSOLE_ROWS
     )
-    return "\n".join([as_text(table[-_CONSOLE_ROWS:]), *more, *_trial_notes(sweep)])
+    notes = _trial_notes(sweep)
+    if (unshown := len(notes) - _CONSOLE_NOTES) > 1:
+        notes[_CONSOLE_NOTES:] = [f"and {unshown} more notes, in the report"]
+    return "\n".join([as_text(table[-_CONSOLE_ROWS:]), *more, *notes])
 
 
 def write_analysis(record: Record, folder: Path) -> None:

@@ -69,11 +69,11 @@ def replicates_report(sweep: Record, layout: Layout, own: list[Section]) -> Repo
 
 
 def _history(layout: Layout, metric: str) -> list[tuple[int, float]]:
-    """MLflow's steps are whole numbers: rates count in thousandths, other fractions by rank."""
+    """MLflow's steps are whole numbers: dropout counts in thousandths, other fractions by rank."""
     trials = sorted(layout.baseline, key=layout.position)
     places = [layout.position(trial) for trial in trials]
     steps = list(range(len(trials)))
-    if layout.axis == "rate":
+    if layout.axis == "rate" and "effective_rate" in trials[0].metrics:
         steps = [round(place * 1000) for place in places]
     elif all(isinstance(place, int) for place in places):
         steps = list(map(int, places))
