@@ -1,6 +1,7 @@
 """Training: the stack against a plain PyTorch loop, and `bitexp train` against a Lightning loop."""
 
 import itertools
+import logging
 import os
 import tempfile
 from functools import cache
@@ -125,7 +126,7 @@ def remedies(options):
 
 
 def own_module(options):
-    """The baseline measures with PGD where the sweep has the longer APGD, on as many images."""
+    """Both sides take the same measures. The sweep also logs its runs and draws its report."""
     data, _ = load(options.fashion)
     train_set, test_set = (
         TensorDataset(torch.from_numpy(images).view(-1, 1, 28, 28) / 255, torch.from_numpy(labels))
@@ -136,6 +137,7 @@ def own_module(options):
     )
     file = bundled_recipes()["train/smearing"].with_name("small_cnn.py")
     build, networks, epochs = NamedFunction.find(f"{file}:SmallCnn").call, 3, 3
+    logging.disable(logging.WARNING)
     scratch, caches = tempfile.TemporaryDirectory(), itertools.count()
     os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{scratch.name}/mlflow.db"
 
@@ -154,8 +156,8 @@ def own_module(options):
             record = bitexp.analyse_model(
                 module, measured, measures="accuracy,robustness,smearing,h_c", attacks="fgsm"
             )
-            epsilons = record.arrays["epsilons"]
-            bitexp.pgd_accuracy(module, Subset(test_set, range(2000)), epsilons=epsilons)
+            strong = {"measures": "robustness", "attacks": "apgd", "apgd_steps": 20}
+            bitexp.analyse_model(module, Subset(test_set, range(2000)), **strong)
             accuracies.append(record.metrics["accuracy"])
         return np.mean(accuracies)
 
@@ -165,5 +167,5 @@ def own_module(options):
         Contender("", sweep, networks),
         [Contender("Lightning loop and the measures", own_loop, networks)],
         lambda ours, theirs: np.testing.assert_allclose(ours, theirs, atol=0.02),
-        most_repeats=1,
+        most_repeats=2,
     )
