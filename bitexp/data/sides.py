@@ -51,12 +51,17 @@ def _from_hugging_face(name: str) -> Any:
         raise InputError(f"cannot load the data set {redact(name)} ({one_line(error)})") from error
 
 
+def overrides(data: Any, hook: str) -> bool:
+    """Whether the data has a method of this name other than Lightning's own."""
+    return hasattr(data, hook) and not getattr(data, hook).__module__.endswith("core.hooks")
+
+
 def _loaders(module: Any) -> dict[str, Any]:
     """A data module's loaders. One that is set up is not set up again, which could split anew."""
     loaders, spare = {}, None
     for side in ("train", "val", "test", "predict"):
         # Lightning's own methods only raise.
-        if getattr(module, f"{side}_dataloader").__module__.endswith("core.hooks"):
+        if not overrides(module, f"{side}_dataloader"):
             continue
         try:
             loader = _loader(spare or module, side)

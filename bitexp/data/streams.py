@@ -1,6 +1,7 @@
 """Arrays, data sets and loaders as one stream of batches, of which none is kept."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -137,14 +138,20 @@ def _item_batches(dataset: Any) -> Iterator[Batch]:
         yield Batch(images, labels, names if all(names) else None)
 
 
-def _explained(batches: Iterator[Batch]) -> Iterator[Batch]:
+@contextmanager
+def plain_data_errors() -> Iterator[None]:
     """Whatever the user's data code raises becomes one line."""
     try:
-        yield from batches
+        yield
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"reading the data failed: {one_line(error)}") from error
+
+
+def _explained(batches: Iterator[Batch]) -> Iterator[Batch]:
+    with plain_data_errors():
+        yield from batches
 
 
 def _labelled(batches: Iterator[Batch], labels: Any, count: int | None) -> Iterator[Batch]:

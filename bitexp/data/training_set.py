@@ -17,9 +17,10 @@ from torch.utils import data as torch_data
 from bitexp.data.items import as_labels, as_values, unpack
 from bitexp.data.randomness import own_randomness
 from bitexp.data.scaling import Scaling
-from bitexp.data.sides import split_data
+from bitexp.data.sides import overrides, split_data
 from bitexp.data.splits import hold_out
-from bitexp.errors import InputError, one_line
+from bitexp.data.streams import plain_data_errors
+from bitexp.errors import InputError
 from bitexp.store import digest
 
 _BATCH_SIZE = 128
@@ -80,7 +81,7 @@ class TrainingSet:
     @classmethod
     def read(cls, data: Any, scaling: Scaling, seed: int) -> "TrainingSet":
         """From a pair of sides, or from data that has its own split or else gets a seeded one."""
-        if any(_overrides(data, hook) for hook in _BATCH_HOOKS):
+        if any(overrides(data, hook) for hook in _BATCH_HOOKS):
             raise InputError(
                 "the data module changes batches in a transfer hook, which the measures would not "
                 "see; move that into the data set's transform, or the module's forward"
@@ -110,10 +111,6 @@ class TrainingSet:
         some = [order[labels[order] == label][:_MEASURED_A_CLASS] for label in np.unique(labels)]
         sample = self.train.where(np.sort(np.concatenate(some)))
         return {"train": sample.in_order(), "test": self.test.in_order()}
-
-
-def _overrides(data: Any, hook: str) -> bool:
-    return hasattr(data, hook) and not getattr(data, hook).__module__.endswith("core.hooks")
 
 
 def _is_array_pair(data: Any) -> bool:
@@ -173,7 +170,7 @@ def _read(side: Any, scaling: Scaling, hasher: Any) -> Rows:
         raise InputError("a side of the data has no images")
     hasher.update(f"{len(opened.rows)} {opened.options.get('batch_size')}".encode())
     hasher.update(str(opened.options.get("drop_last")).encode())
-    try:
+    with plain_data_errors():
         for batch in opened.in_order():
             images, own, _ = unpack(batch)
             if not (isinstance(images, Tensor) and images.is_floating_point()) or own is None:
@@ -184,10 +181,6 @@ def _read(side: Any, scaling: Scaling, hasher: Any) -> Rows:
             labels += as_labels(own)
             for part in batch.values() if isinstance(batch, Mapping) else batch:
                 hasher.update(_content(part))
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"reading the data failed: {one_line(error)}") from error
     return replace(opened, labels=_whole_numbers(labels))
 
 

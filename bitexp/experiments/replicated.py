@@ -89,20 +89,21 @@ class Replicated(Experiment):
         """The trial, with its networks as children."""
         params, failures, networks = self.run_params(point), self._failures(point), []
         numbers = {n: float(v) for n, v in params.items() if n != "seed" and not isinstance(v, str)}
+        name, family = self.trial_name(point), self.network_key(point, 0)
         for number in range(point["replicates"]):
             if reason := failures.get(number):
                 key = make_key("failure", network=self.network_key(point, number), reason=reason)
                 network = Record(key=key, metrics={"failed": 1.0}, tags={FAILURE_TAG: reason})
             else:
                 network = self.network(point, number)
-            network.name = f"{self.trial_name(point)} #{number}"
+            network.name = f"{name} #{number}"
             network.params = params | {"replicate": number}
             states = {
                 "finished": convergence.has_finished(network),
                 "converged": convergence.has_converged(network),
             }
             network.metrics = finite(network.metrics | numbers | states)
-            network.tags["bitexp.family"] = self.network_key(point, 0)
+            network.tags["bitexp.family"] = family
             networks.append(network)
         trial = Record(children=networks, notes=_failure_notes(failures))
         if scored := [network for network in networks if not convergence.has_failed(network)]:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
 from bitexp.settings.names import split_names, split_outside_quotes
-from bitexp.settings.values import Number, Span, Swept, Whole, show
+from bitexp.settings.values import Number, Span, Swept, Whole, as_items, show
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _NUMBERS = re.compile(r"[-+\s,./\d]*\d([-+\s,./\d]|(?<=[\d.])[eE](?=[-+]?\d))*")
@@ -84,10 +84,9 @@ def _axis(name: Any, given: Any) -> OwnAxis:
         if _NUMBERS.fullmatch(text):
             return OwnAxis(name, _numbers_in(text))
         given = list(map(_meaning, split_names(text)))
-    elif hasattr(given, "tolist"):
-        given = given.tolist()
-    items: list[Any] = list(given) if isinstance(given, list | tuple | range) else [given]
-    items = [item.item() if getattr(item, "shape", None) == () else item for item in items]
+    items = [
+        item.item() if getattr(item, "shape", None) == () else item for item in as_items(given)
+    ]
     if not items:
         raise ValueError(f"{name} has no values; write axes as {_EXAMPLE}")
     if {type(item) for item in items} in ({bool}, {int}):

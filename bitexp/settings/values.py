@@ -45,19 +45,20 @@ def _without_brackets(text: str) -> str:
     return text[1:-1] if text.startswith("[") and text.endswith("]") else text
 
 
-def _items(value: Any) -> list[Any]:
+def as_items(value: Any) -> list[Any]:
+    """The items of a list, a range or an array, or else the one value."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
 def _names(value: Any) -> list[Any]:
-    return split_names(_without_brackets(value)) if isinstance(value, str) else _items(value)
+    return split_names(_without_brackets(value)) if isinstance(value, str) else as_items(value)
 
 
 def _numbers(value: Any) -> list[Any]:
     if not isinstance(value, str):
-        return _items(value)
+        return as_items(value)
     text = re.sub(r"\s*(/|\.\.)\s*", r"\1", _without_brackets(value))
     return text.replace(",", " ").split()
 

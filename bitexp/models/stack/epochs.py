@@ -53,10 +53,7 @@ class SparseForm(Form):
     def __init__(self, images: np.ndarray, labels: np.ndarray, classes: int) -> None:
         super().__init__(images, labels, classes)
         entries, starts = kernel.sparse_entries(images)
-        # NumPy asks for huge pages and numba does not, which matters for reads in random order.
-        self.data = kernel.SparseImages(
-            images, entries.copy(), starts, labels, self.pixels, classes
-        )
+        self.data = kernel.SparseImages(images, entries, starts, labels, self.pixels, classes)
 
     def advance(self, networks: list[Network]) -> None:
         """Trains each network for an epoch, and runs its stop check."""
