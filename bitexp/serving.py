@@ -116,9 +116,11 @@ def _export(model: StudiedModel, folder: Path) -> None:
     """Saves the classifier as an MLflow model in the pt2 format, which needs none of its code."""
     import mlflow.pytorch
 
-    network, example = model.subject.for_export()
+    # An export loads only where its device exists.
+    subject = model.subject.placed("cpu")
+    network, example = subject.for_export()
     # torch prints the whole graph of a model that it cannot export.
-    with model.subject.in_use(), redirect_stderr(io.StringIO()):
+    with subject.in_use(), redirect_stderr(io.StringIO()):
         options: Any = {"serialization_format": "pt2", "pip_requirements": []}
         mlflow.pytorch.save_model(network, str(folder), input_example=example, **options)
     # The sample inputs are a pickle, and the stack traces hold this machine's paths.

@@ -31,6 +31,11 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
 @pytest.fixture(scope="session")
 def empty_store(tmp_path_factory):
     database = tmp_path_factory.mktemp("template") / "mlflow.db"

@@ -162,7 +162,7 @@ def test_preprocessing_is_never_guessed(small_model):
         ModelSpec("resnet49").load()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.cuda
 def test_bits_on_a_gpu_equal_the_cpus(cnn, pixels):
     on_gpu, on_cpu = (
         extract_bits(m, pixels[:64])["capped"] for m in (copy.deepcopy(cnn).cuda(), cnn)

@@ -46,9 +46,7 @@ CASES = [
     {"l1_penalty": 1e-4, "smearing_penalty": 0.3, "width": 32},
     DESCRIBED | {"adversarial_epsilon": 0.05, "smearing_penalty": 0.1, "width": 17},
 ]
-CUDA = pytest.param(
-    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-)
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
@@ -94,6 +92,17 @@ def test_each_network_of_a_dense_stack_keeps_its_own_settings(data, changes):
     np.testing.assert_allclose(stacked.state, alone.state, atol=3e-5)
     assert stacked.losses == pytest.approx(alone.losses)
     assert stacked.accuracies == pytest.approx(alone.accuracies)
+
+
+def test_a_dense_stack_that_does_not_fit_takes_turns_with_the_same_result(data, monkeypatch):
+    plans = [plan(rate=0.2, replicate=replicate) for replicate in range(5)]
+    together, in_turns = ([Network.initial(p, 784, 10) for p in plans] for _ in range(2))
+    DenseForm(*data, "cpu").advance(together)
+    monkeypatch.setattr("bitexp.models.batches.free_memory", lambda device: 20 * 2**20)
+    (form := DenseForm(*data, "cpu")).advance(in_turns)
+    assert [turns.size for turns in form._turns.values()] == [2]
+    for first, second in zip(together, in_turns, strict=True):
+        np.testing.assert_allclose(first.state, second.state, atol=3e-5)
 
 
 def unexplained_variance(hidden, labels):

@@ -16,6 +16,7 @@ from bitexp.attacks.base import (
     log_odds_against,
     uniform_noise,
 )
+from bitexp.attacks.search import IterativeAttack
 
 # The weight of the new step, against that of the one before.
 _NEW_STEP_WEIGHT = 0.75
@@ -97,7 +98,7 @@ class _Visit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class APGD(BudgetedAttack):
+class APGD(BudgetedAttack, IterativeAttack):
     """PGD with momentum, whose step starts at twice epsilon and halves when progress stalls.
 
     The log odds against the label rise and fall with the cross-entropy, so they give its schedule
@@ -137,14 +138,19 @@ class APGD(BudgetedAttack):
         until_fooled: bool,
     ) -> Iterator[_Visit]:
         climb = _Climb(images, labels, self.epsilon, uniform_noise(images, seeds).to(images))
-        reviews = checkpoints(self.steps)
+        reviews, search = checkpoints(self.steps), self.search_on(model)
         for step in range(self.steps + 1):
             if is_last := step == self.steps:
                 logits = model.logits(climb.point)
             else:
-                gradient, logits = model.gradient(climb.point, climb.labels, log_odds_against)
+                gradient, logits = search.guide.gradient(
+                    climb.point, climb.labels, log_odds_against
+                )
             loss = log_odds_against(logits.to(images), climb.labels)
-            fools = logits.argmax(dim=1) != climb.labels
+            if until_fooled and not is_last:
+                fools = search.fools(climb.point, climb.labels, logits)
+            else:
+                fools = logits.argmax(dim=1) != climb.labels
             yield _Visit(climb.rows, climb.point, loss, fools)
             if is_last or (until_fooled and fools.all()):
                 return

@@ -28,6 +28,9 @@ class Model(Protocol):
     def gradient(self, pixels: Tensor, labels: Tensor | None, loss: Loss) -> tuple[Tensor, Tensor]:
         """Each image's gradient of its own loss, and the logits."""
 
+    def guide(self) -> "Model":
+        """A faster and rougher form of the model, or the model itself."""
+
 
 @dataclass(frozen=True)
 class Attack(ABC):
@@ -135,9 +138,9 @@ def minus_output(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
-    """By how much the label leads the best other class; zero once it does not."""
+    """By how much the label leads the best other class."""
     own = logits.gather(1, labels[:, None])[:, 0]
-    return (own - logits.scatter(1, labels[:, None], -torch.inf).amax(dim=1)).clamp(min=0)
+    return own - logits.scatter(1, labels[:, None], -torch.inf).amax(dim=1)
 
 
 LOSSES: dict[str, Loss] = {"cross_entropy": log_odds_against, "output": minus_output}

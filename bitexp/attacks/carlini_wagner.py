@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bitexp.attacks.base import Attack, Model, by_image, labels_to_leave, margin
+from bitexp.attacks.base import Model, by_image, labels_to_leave, margin
+from bitexp.attacks.search import IterativeAttack, Search, misleads
 from bitexp.data.scaling import to_levels
 
 # Black and white start this far inside the box: near enough to round back to themselves, far
@@ -22,7 +23,7 @@ _LONGEST_STEP = 0.3
 
 
 @dataclass(frozen=True)
-class CarliniWagner(Attack):
+class CarliniWagner(IterativeAttack):
     """Minimises squared distance + c * margin in tanh space, searching for each image's c.
 
     Adam moves a pixel by about ``learning_rate`` a step whatever c is, which in a short round is
@@ -43,7 +44,7 @@ class CarliniWagner(Attack):
         self, model: Model, images: Tensor, labels: Tensor | None, seeds: Sequence[int]
     ) -> Tensor:
         """The nearest candidate of any round that fooled the model, or NaN where none did."""
-        labels = labels_to_leave(model, images, labels)
+        labels, search = labels_to_leave(model, images, labels), self.search_on(model)
         start = torch.atanh(images.clamp(_INSET, 1 - _INSET) * 2 - 1)
         best, least = torch.full_like(images, torch.nan), images.new_full((len(images),), torch.inf)
         constant, low, high = torch.ones_like(least), torch.zeros_like(least), least.clone()
@@ -51,17 +52,17 @@ class CarliniWagner(Attack):
         longest_stride = max(1.0, _LONGEST_STEP / self.learning_rate)
         for _ in range(self.rounds):
             position, succeeded = start.clone(), torch.zeros_like(labels, dtype=torch.bool)
+            fooled = succeeded.clone()
             optimiser = torch.optim.Adam([position], lr=self.learning_rate)
             for step in range(self.steps):
                 # Adam has one step size for the batch, so each image's whole path is stretched.
                 squashed = torch.lerp(start, position, by_image(stride, images)).tanh()
                 smooth = (squashed + 1) / 2
                 candidate = to_levels(smooth).to(smooth) / 255 if self.rounded else smooth
-                slope, logits = model.gradient(candidate, labels, margin)
                 distance = (candidate - images).square().flatten(1).sum(dim=1)
                 if step == self.steps // 2:
                     halfway = distance
-                fooled = logits.argmax(dim=1) != labels
+                slope, fooled = _tried(search, candidate, labels, fooled, distance < least)
                 better = fooled & (distance < least)
                 best[better], least[better] = candidate[better], distance[better]
                 succeeded |= fooled
@@ -78,3 +79,22 @@ class CarliniWagner(Attack):
             growth = torch.where(hurried, _SHARED_GROWTH, _CONSTANT_GROWTH)
             constant = torch.where(never_fooled, constant * growth, (low + high) / 2)
         return best
+
+
+def _tried(
+    search: Search, candidates: Tensor, labels: Tensor, were_fooling: Tensor, are_nearer: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The slope of the margin, which is zero past the boundary, and which candidates are past it.
+
+    One that was past it at the last step mostly still is, and then needs no backward pass.
+    """
+    slope, fools = torch.zeros_like(candidates), torch.zeros_like(were_fooling)
+    judged = were_fooling & (are_nearer | (search.guide is search.judge))
+    for model, rows in ((search.judge, judged), (search.guide, were_fooling & ~judged)):
+        fools[rows] = misleads(model, candidates, labels, rows)
+    if (rest := ~fools).any():
+        slope[rest], logits = search.guide.gradient(candidates[rest], labels[rest], margin)
+        are_new = ~were_fooling[rest]
+        counts = are_new & are_nearer[rest]
+        fools[rest] = are_new & search.fools(candidates[rest], labels[rest], logits, counts)
+    return slope.masked_fill_(by_image(fools, slope), 0), fools

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from bitexp.attacks.base import (
-    Attack,
     Model,
     by_image,
     l2_norms,
@@ -16,6 +15,7 @@ from bitexp.attacks.base import (
     margin,
     uniform_noise,
 )
+from bitexp.attacks.search import IterativeAttack
 
 # Each of these falls from its first value to its second along a cosine: the step as a share of
 # the radius, and the share by which the radius grows or shrinks.
@@ -31,7 +31,7 @@ _STRETCH_POWERS, _BISECTIONS = (-1.0, 7.0), 10
 
 
 @dataclass(frozen=True)
-class DDN(Attack):
+class DDN(IterativeAttack):
     """Steps along the gradient on a sphere, which shrinks if the image fools and grows if not.
 
     The paper's radius starts at 1 and moves by 5% a step, which takes hundreds of steps. Here it
@@ -52,11 +52,12 @@ class DDN(Attack):
         best = torch.where(by_image(fools, images), levels / 255, torch.nan)
         least = torch.where(fools, 0, torch.inf).to(images)
         candidate, shift, radius = levels / 255, torch.zeros_like(images), torch.zeros_like(least)
-        diagonal = math.sqrt(images[0].numel())
+        diagonal, search = math.sqrt(images[0].numel()), self.search_on(model)
         for step in range(self.steps):
             slope = _within_box(gradient, candidate)
             steepness = l2_norms(slope)
-            remaining = (margin(logits.to(images), labels) / steepness).nan_to_num(torch.inf)
+            lead = margin(logits.to(images), labels).clamp(min=0)
+            remaining = (lead / steepness).nan_to_num(torch.inf)
             if step == 0:
                 radius = remaining.clamp(1 / 255, _LARGEST_START * diagonal)
             else:
@@ -70,11 +71,12 @@ class DDN(Attack):
             shift = shift + _with_length(slope, radius * self._annealed(_STEP_SHARES, step))
             shift = _with_length(shift, radius)
             candidate = _rounded_at(radius, levels, shift)
+            distance = l2_norms(candidate - images)
             if step + 1 < self.steps:
-                gradient, logits = model.gradient(candidate, labels, log_odds_against)
+                gradient, logits = search.guide.gradient(candidate, labels, log_odds_against)
+                fools = search.fools(candidate, labels, logits, distance < least)
             else:
-                logits = model.logits(candidate)
-            fools, distance = logits.argmax(dim=1) != labels, l2_norms(candidate - images)
+                fools = model.logits(candidate).argmax(dim=1) != labels
             nearer = fools & (distance < least)
             best[nearer], least[nearer] = candidate[nearer], distance[nearer]
             shift = (images + shift).clamp(0, 1) - images

@@ -13,6 +13,7 @@ from bitexp.attacks.base import (
     log_odds_against,
     uniform_noise,
 )
+from bitexp.attacks.search import IterativeAttack
 
 
 def sign_step(
@@ -45,7 +46,7 @@ class FGSM(BudgetedAttack):
 
 
 @dataclass(frozen=True)
-class PGD(BudgetedAttack):
+class PGD(BudgetedAttack, IterativeAttack):
     """Projected steps of epsilon / 4 from a random start (Madry et al. 2018)."""
 
     steps: int = 10
@@ -56,9 +57,9 @@ class PGD(BudgetedAttack):
     ) -> Tensor:
         """The images after the last step."""
         labels = labels_to_leave(model, images, labels)
-        moved = self._start(images, seeds)
+        moved, guide = self._start(images, seeds), self.search_on(model).guide
         for _ in range(self.steps):
-            moved = self._step(images, moved, model.gradient(moved, labels, log_odds_against)[0])
+            moved = self._step(images, moved, guide.gradient(moved, labels, log_odds_against)[0])
         return moved
 
     def withstanding(
@@ -66,10 +67,12 @@ class PGD(BudgetedAttack):
     ) -> Tensor:
         """The rows that keep their label at every step. A fooled image is attacked no further."""
         rows, moved = torch.arange(len(images), device=images.device), self._start(images, seeds)
+        search = self.search_on(model)
         for _ in range(self.steps):
-            gradient, logits = model.gradient(moved, labels[rows], log_odds_against)
+            gradient, logits = search.guide.gradient(moved, labels[rows], log_odds_against)
+            kept = ~search.fools(moved, labels[rows], logits)
             moved = self._step(images, moved, gradient)
-            if not (kept := logits.argmax(dim=1) == labels[rows]).all():
+            if not kept.all():
                 rows, images, moved = rows[kept], images[kept], moved[kept]
             if not len(rows):
                 return rows

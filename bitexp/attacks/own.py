@@ -30,10 +30,10 @@ class _Logits(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        def weighted(logits: Tensor, _: Tensor) -> Tensor:
-            return (logits * upstream.to(logits)).sum(dim=1)
+        def weighted(logits: Tensor, weights: Tensor) -> Tensor:
+            return (logits * weights.to(logits)).sum(dim=1)
 
-        return context.model.gradient(*context.saved_tensors, None, weighted)[0], None
+        return context.model.gradient(*context.saved_tensors, upstream, weighted)[0], None
 
 
 class PixelModule(nn.Module):

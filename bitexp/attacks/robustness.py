@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bitexp.attacks.base import LOSSES, Attack, BudgetedAttack, Model, image_seeds, l2_norms
-from bitexp.attacks.linf import FGSM, PGD, sign_step
+from bitexp.attacks.linf import FGSM, sign_step
 from bitexp.data.scaling import to_levels, unit_range
 from bitexp.errors import InputError, unknown
 
@@ -69,13 +69,6 @@ def fgsm_outcomes(
     right = predictions == labels[:, None]
     unmoved = signs.flatten(1).norm(dim=1) == 0
     return Outcomes(predictions[:, 0], right[:, 1:] & right[:, :1], unmoved.cpu().numpy())
-
-
-def pgd_outcomes(
-    model: Model, pixels: Tensor, labels: np.ndarray, epsilons: Sequence[float], *, seed: int
-) -> Outcomes:
-    """Ten steps of PGD at every epsilon."""
-    return attack_outcomes(PGD(0), model, pixels, labels, epsilons, seed=seed)
 
 
 def attack_outcomes(

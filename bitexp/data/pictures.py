@@ -2,6 +2,7 @@
 
 import io
 import re
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from bitexp.data.colours import is_lost_in_eight_bits
 from bitexp.data.framing import Framing
 from bitexp.errors import InputError, listing
 from bitexp.progress import progress_bar
-from bitexp.store import Store, digest_bytes, make_key
+from bitexp.store import Store, digest, digest_bytes, make_key
 from bitexp.threads import parallel_map, spans
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -28,6 +29,8 @@ _SUFFIXES = {
 }
 _MOST_PIXELS, _MOST_BYTES, _LONGEST_ASPECT = 120_000_000, 2**30, 100
 _FILES_AT_ONCE = 250
+# The coarsest file systems keep times to two seconds.
+_SETTLED_NANOSECONDS = 3 * 10**9
 
 
 @dataclass(frozen=True)
@@ -63,23 +66,8 @@ def load_batch(pictures: Sequence[Picture], framing: Framing) -> torch.Tensor:
 
 
 def check_pictures(paths: Sequence[Path], store: Store, *, quiet: bool = True) -> list[Picture]:
-    """Reads every file, and names all that cannot be used. The cache knows those found sound."""
-    sound = open_column(store, make_key("image"))
-
-    def check(path: Path) -> Picture | _Fault:
-        try:
-            if not path.is_file() or path.stat().st_size > _MOST_BYTES:
-                return _Fault(path, "over 1 GiB" if path.is_file() else "no such file")
-            content = path.read_bytes()
-            picture = Picture(str(path), digest_bytes(content))
-            if picture.digest not in sound:
-                _decode(content)
-        except Image.UnidentifiedImageError:
-            return _Fault(path, f"not a {', '.join(_FORMATS)} image")
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            return _Fault(path, str(error))
-        return picture
-
+    """Reads every file that the cache does not know, and names all that cannot be used."""
+    known = _KnownFiles(store)
     results: list[Picture | _Fault] = []
     is_brief = len(paths) <= _FILES_AT_ONCE
     with (
@@ -87,14 +75,63 @@ def check_pictures(paths: Sequence[Path], store: Store, *, quiet: bool = True) -
         progress_bar("reading", len(paths), "images", quiet=quiet or is_brief) as bar,
     ):
         for span in spans(len(paths), _FILES_AT_ONCE):
-            results += (some := parallel_map(check, paths[span]))
-            digests = (each.digest for each in some if isinstance(each, Picture))
-            if new := [each for each in digests if each not in sound]:
-                sound.put(new, {})
-            bar.update(len(some))
+            results += known.check(paths[span])
+            bar.update(len(results) - bar.n)
     if faults := [result for result in results if isinstance(result, _Fault)]:
         raise InputError(f"cannot read {len(faults)} of the images: {_by_reason(faults)}")
     return [result for result in results if isinstance(result, Picture)]
+
+
+class _KnownFiles:
+    """The contents that were found sound, and which of them an unchanged file holds."""
+
+    def __init__(self, store: Store) -> None:
+        self._sound = open_column(store, make_key("image"))
+        self._digests = open_column(store, make_key("image", rows="stamps"))
+
+    def check(self, paths: Sequence[Path]) -> list[Picture | _Fault]:
+        stamps = {path: _stamp(path) for path in paths}
+        found: dict[Path, Picture | _Fault] = {}
+        if unchanged := [path for path in stamps if stamps[path] in self._digests]:
+            digests = self._digests.get([stamps[path] for path in unchanged])["digest"]
+            for path, each in zip(unchanged, digests, strict=True):
+                found[path] = Picture(str(path), each.tobytes().hex())
+        unread = [path for path in stamps if path not in found]
+        found.update(zip(unread, parallel_map(self._read, unread), strict=True))
+        self._keep([(stamps[p], each) for p in unread if isinstance(each := found[p], Picture)])
+        return [found[path] for path in paths]
+
+    def _read(self, path: Path) -> Picture | _Fault:
+        try:
+            if not path.is_file() or path.stat().st_size > _MOST_BYTES:
+                return _Fault(path, "over 1 GiB" if path.is_file() else "no such file")
+            content = path.read_bytes()
+            picture = Picture(str(path), digest_bytes(content))
+            if picture.digest not in self._sound:
+                _decode(content)
+        except Image.UnidentifiedImageError:
+            return _Fault(path, f"not a {', '.join(_FORMATS)} image")
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            return _Fault(path, str(error))
+        return picture
+
+    def _keep(self, read: list[tuple[str, Picture]]) -> None:
+        if new := [picture.digest for _, picture in read if picture.digest not in self._sound]:
+            self._sound.put(new, {})
+        if rows := {stamp: list(bytes.fromhex(each.digest)) for stamp, each in read if stamp}:
+            self._digests.put(list(rows), {"digest": np.array(list(rows.values()), np.uint8)})
+
+
+def _stamp(path: Path) -> str:
+    """What any change to a file changes; nothing if it is so new that its clock might not move."""
+    try:
+        facts = path.stat()
+    except OSError:
+        return ""
+    times = facts.st_mtime_ns, facts.st_ctime_ns
+    if time.time_ns() - max(times) < _SETTLED_NANOSECONDS:
+        return ""
+    return digest(str(path.absolute()), facts.st_ino, facts.st_size, times)
 
 
 def _by_reason(faults: list[_Fault]) -> str:

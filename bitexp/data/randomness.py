@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from bitexp.devices import gpus_of
+
 # The generators belong to the process, and a Dask worker runs jobs in several threads.
 _GENERATORS = threading.RLock()
 
@@ -18,14 +20,8 @@ def seed_generators(seed: int, device: torch.device | None = None) -> None:
     random.seed(seed)
     np.random.seed(seed)  # noqa: NPY002
     torch.default_generator.manual_seed(seed)
-    for gpu in _gpus(device):
+    for gpu in gpus_of(device):
         torch.cuda.default_generators[gpu].manual_seed(seed)
-
-
-def _gpus(device: torch.device | None) -> list[int]:
-    if device is None or device.type != "cuda":
-        return []
-    return [torch.cuda.current_device() if device.index is None else device.index]
 
 
 @contextmanager
@@ -45,6 +41,6 @@ def own_randomness(seed: int = 0) -> Iterator[None]:
 @contextmanager
 def sole_randomness(seed: int, device: torch.device) -> Iterator[None]:
     """As ``own_randomness``, on a GPU too, and with other jobs of the process kept waiting."""
-    with _GENERATORS, torch.random.fork_rng(_gpus(device)), own_randomness():
+    with _GENERATORS, torch.random.fork_rng(gpus_of(device)), own_randomness():
         seed_generators(seed, device)
         yield

@@ -110,7 +110,7 @@ def study_model(
         framing = framing.as_damagenet()
     identity = digest(loaded.digest, framing and framing.parts())
     pipeline = Pipeline(
-        partial(spec.subject, loaded.digest, settings.device),
+        partial(spec.subject, loaded.digest, settings.device, settings.images_at_once),
         CachedImageStore(store, identity),
         framing,
         settings.seed,

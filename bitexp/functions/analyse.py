@@ -23,6 +23,7 @@ from bitexp.models.subject import Subject
 from bitexp.pipeline.image_stores import MemoryImageStore
 from bitexp.pipeline.steps import Pipeline
 from bitexp.records import Record
+from bitexp.settings.attacks import SearchPrecision
 from bitexp.settings.detectors import Features
 from bitexp.settings.measures import AnalysisOptions, Laplacian
 
@@ -38,6 +39,7 @@ class AnalysisKeywords(TypedDict, total=False):
     cw_rounds: int
     cw_steps: int
     ddn_steps: int
+    search_precision: SearchPrecision
     epsilons: Any
     groups: Any
     class_pairs: int | None
@@ -57,6 +59,7 @@ class AnalysisKeywords(TypedDict, total=False):
     std: Channels
     test_rows: Any
     images_per_class: int
+    images_at_once: int
 
 
 def analyse_model(
@@ -76,7 +79,7 @@ def scaling_for(options: AnalysisOptions) -> Scaling:
     """How pixels become the model's inputs, by ``pixel_range`` or by ``mean`` and ``std``."""
     low, high = options.pixel_range
     if (low, high) == (0, 1):
-        return scaling_of(options.mean, options.std)
+        return scaling_of(options)
     return Scaling((-low / (high - low),), (1 / (high - low),))
 
 
@@ -121,6 +124,7 @@ class Examples:
             subject, framing, published = named.subject, named.framing, named.class_names
         else:
             subject, sources = self._fitted_to(model)
+        subject = subject.limited_to(self.options.images_at_once)
         outputs = self._outputs(subject, published)
         classes = self.held.classes
         if not isinstance(outputs, str):

@@ -6,7 +6,8 @@ array, a tensor, a Dataset, a DataLoader, a Hugging Face data set, or a Lightnin
 validation data is used. They are streamed, in the order of their data set.
 
 ``mean`` and ``std`` say how the images were normalised. The model takes them as they are. 8-bit
-images and pictures are scaled to [0, 1] and then normalised.
+images and pictures are scaled to [0, 1] and then normalised. ``images_at_once`` replaces the batch
+size that is chosen from the model and the free memory.
 """
 
 import warnings
@@ -18,12 +19,14 @@ import numpy as np
 from torch import nn
 
 from bitexp.analysis.labels import label_mismatch
-from bitexp.attacks.robustness import Outcomes, checked_epsilons, fgsm_outcomes, pgd_outcomes
+from bitexp.attacks.robustness import Outcomes, attack_outcomes, checked_epsilons, fgsm_outcomes
 from bitexp.bits.packed import Bits
 from bitexp.errors import InputError
-from bitexp.functions.streaming import Channels, scaling_of, streamed
+from bitexp.functions.streaming import Channels, streamed
 from bitexp.modularity.hessian import mean_correlation
 from bitexp.pipeline.image_stores import GrowingRows
+from bitexp.settings.attacks import AttackSettings, SearchPrecision
+from bitexp.settings.preprocessing import InputOptions
 
 
 def extract_bits(
@@ -33,6 +36,7 @@ def extract_bits(
     *,
     mean: Channels = None,
     std: Channels = None,
+    images_at_once: int | None = None,
 ) -> dict[str, Bits]:
     """Layer name -> the packed bits of each image: whether the input of each gate is above zero.
 
@@ -41,8 +45,8 @@ def extract_bits(
     ``all``. Rows follow the data set's order, even if a loader shuffles it.
     """
     wanted = str(layers).split(",") if isinstance(layers, str | int) else layers
-    scaling = scaling_of(mean, std)
-    with streamed(model, images, None, scaling, as_pixels=False, needs_order=True) as data:
+    options = InputOptions.parse({"mean": mean, "std": std, "images_at_once": images_at_once})
+    with streamed(model, images, None, options, as_pixels=False, needs_order=True) as data:
         taps = data.subject.choose_taps(wanted)
         kept = {tap: GrowingRows() for tap in taps}
         for batch, _ in data.batches:
@@ -60,6 +64,7 @@ def fgsm_accuracy(
     loss: str = "cross_entropy",
     mean: Channels = None,
     std: Channels = None,
+    images_at_once: int | None = None,
 ) -> np.ndarray:
     """The accuracy under FGSM at each epsilon, from one gradient.
 
@@ -68,7 +73,8 @@ def fgsm_accuracy(
     ``loss="output"`` is the dropout paper's: minus the true class's output.
     """
     attack = partial(fgsm_outcomes, loss=loss)
-    return _accuracy_under(attack, model, images, labels, epsilons, mean, std)
+    options = InputOptions.parse({"mean": mean, "std": std, "images_at_once": images_at_once})
+    return _accuracy_under(attack, model, images, labels, epsilons, options)
 
 
 def pgd_accuracy(
@@ -78,16 +84,21 @@ def pgd_accuracy(
     epsilons: Sequence[float] | None = None,
     *,
     seed: int = 0,
+    search_precision: SearchPrecision = "auto",
     mean: Channels = None,
     std: Channels = None,
+    images_at_once: int | None = None,
 ) -> np.ndarray:
     """The accuracy under ten steps of PGD at each epsilon. Masked gradients flatter it less.
 
-    An image that any step fools counts as fooled at that epsilon and at every larger one. The
-    arguments are those of ``fgsm_accuracy``.
+    An image that any step fools counts as fooled at that epsilon and at every larger one. On a
+    CPU with bfloat16, gradients are taken in that unless ``search_precision`` is ``float32``; the
+    model itself judges every image. The other arguments are those of ``fgsm_accuracy``.
     """
-    attack = partial(pgd_outcomes, seed=seed)
-    return _accuracy_under(attack, model, images, labels, epsilons, mean, std)
+    pgd = AttackSettings.parse({"search_precision": search_precision}).attack("pgd", 0)
+    attack = partial(attack_outcomes, pgd, seed=seed)
+    options = InputOptions.parse({"mean": mean, "std": std, "images_at_once": images_at_once})
+    return _accuracy_under(attack, model, images, labels, epsilons, options)
 
 
 def _accuracy_under(
@@ -96,13 +107,12 @@ def _accuracy_under(
     images: Any,
     labels: Any,
     epsilons: Any,
-    mean: Channels,
-    std: Channels,
+    options: InputOptions,
 ) -> np.ndarray:
     if epsilons is None:
         raise InputError("give the attack's budgets, as in epsilons=[0, 8 / 255]")
     sizes, parts, truth = checked_epsilons(epsilons), [], []
-    with streamed(model, images, labels, scaling_of(mean, std), as_pixels=True) as data:
+    with streamed(model, images, labels, options, as_pixels=True) as data:
         for batch, targets in data.labelled():
             parts.append(attack(data.subject, batch, targets, sizes))
             truth.append(targets)
@@ -119,14 +129,16 @@ def hessian_correlation(
     *,
     mean: Channels = None,
     std: Channels = None,
+    images_at_once: int | None = None,
 ) -> float:
     """H_c: the mean correlation between classes of the cross-entropy's exact Hessian diagonal.
 
     It uses exactly the images given, and covers the model's final fully connected stack. High
     means that the classes rely on the same weights.
     """
+    options = InputOptions.parse({"mean": mean, "std": std, "images_at_once": images_at_once})
     inputs, truth = [], []
-    with streamed(model, images, labels, scaling_of(mean, std), as_pixels=False) as data:
+    with streamed(model, images, labels, options, as_pixels=False) as data:
         head = data.subject.head
         for batch, targets in data.labelled():
             inputs.append(data.subject.read(batch, [head.start]).units[head.start])

@@ -25,7 +25,7 @@ from bitexp.models import zoo
 from bitexp.models.spec import LoadedModel, ModelSpec, Preprocessing, forget_models
 from bitexp.models.subject import Subject
 from bitexp.models.wrappers import unwrapped
-from bitexp.settings.preprocessing import Normalisation
+from bitexp.settings.preprocessing import InputOptions
 
 Channels = float | Sequence[float] | None
 
@@ -34,12 +34,9 @@ FOLD_FROM = 16
 _FEWEST_TO_JUDGE = 4
 
 
-def scaling_of(mean: Channels, std: Channels) -> Scaling:
-    """The scaling that ``mean`` and ``std`` describe, once they are checked."""
-    if mean is None and std is None:
-        return Scaling()
-    given = Normalisation.parse({"mean": mean, "std": std})
-    return Scaling(given.mean or (0.0,), given.std or (1.0,))
+def scaling_of(options: InputOptions) -> Scaling:
+    """The scaling that ``mean`` and ``std`` describe."""
+    return Scaling(options.mean or (0.0,), options.std or (1.0,))
 
 
 def with_own_preprocessing(
@@ -100,7 +97,7 @@ def streamed(
     model: Any,
     data: Any,
     labels: Any,
-    scaling: Scaling,
+    options: InputOptions,
     *,
     as_pixels: bool,
     needs_order: bool = False,
@@ -110,6 +107,7 @@ def streamed(
     With ``as_pixels`` the batches lie in [0, 1], as an attack needs. Otherwise floats reach the
     model exactly as they came, whatever their range.
     """
+    scaling = scaling_of(options)
     with own_randomness():
         stream = open_stream(evaluation_data(data), labels, needs_order=needs_order)
         first = next(stream.batches)
@@ -128,6 +126,7 @@ def streamed(
             subject = named.subject
         else:
             subject, batches = _readied(model, stream, scaling, as_pixels)
+        subject = subject.limited_to(options.images_at_once)
         sized = rebatched(batches, subject.batch_size)
         if not named:
             convert = scaling.to_pixels if as_pixels else partial(_as_inputs, scaling)

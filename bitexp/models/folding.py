@@ -1,24 +1,19 @@
-"""Faster ways to run the same network: folded batch norms, channels-last memory, oneDNN."""
+"""A faster copy of a network: batch norms folded into convolutions, in channels-last memory."""
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
-from torch.overrides import TorchFunctionMode
 
 from bitexp.models.calls import Address, Watch
+from bitexp.models.exports import fold_graphs
 from bitexp.models.layers import GATES
 from bitexp.models.probing import Probe
 from bitexp.models.tracing import Call
 from bitexp.models.wrappers import copy_of, main_output
-
-# Below this many weights, a convolution's set-up costs more than it saves.
-_LARGE_LINEAR = 2**14
 
 
 def folded(network: nn.Module, probe: Probe) -> nn.Module:
@@ -27,7 +22,7 @@ def folded(network: nn.Module, probe: Probe) -> nn.Module:
     If there is no such copy, the network itself is returned. It is never changed.
     """
     pairs = _foldable(network, probe.calls)
-    convolutions = sum(type(module) is nn.Conv2d for module in network.modules())
+    convolutions = sum(call.operation == "conv2d" for call in probe.calls)
     if probe.result is None or (convolutions < 2 and not pairs):
         return network
     try:
@@ -68,6 +63,7 @@ def _fold(network: nn.Module, pairs: list[tuple[str, str]]) -> nn.Module:
         for module in candidate.modules():
             if type(module) is nn.Conv2d:
                 module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+        fold_graphs(candidate)
     return candidate
 
 
@@ -89,29 +85,3 @@ def _foldable(network: nn.Module, calls: list[Call]) -> list[tuple[str, str]]:
         and uses[convolution] == uses[norm] == 1
         and modules[norm].running_mean is not None
     ]
-
-
-def has_token_layers(calls: list[Call]) -> bool:
-    """Whether linear layers run on many tokens an image, as in a transformer or ConvNeXt."""
-    return any(call.operation == "linear" and math.prod(call.shape[:-1]) > 32 for call in calls)
-
-
-class LinearAsConvolution(TorchFunctionMode):
-    """Runs linear layers on tokens as 1 x 1 convolutions.
-
-    torch gives convolutions to oneDNN and matrix products to MKL, which on AMD's CPUs is less than
-    half as fast.
-    """
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        if function is not functional.linear or kwargs:
-            return function(*args, **kwargs or {})
-        values, weight, *bias = args
-        if values.ndim < 3 or weight.ndim != 2 or weight.numel() < _LARGE_LINEAR:
-            return function(*args)
-        # A column of pixels in channels-last memory is the matrix of tokens, so nothing is copied.
-        column = values.reshape(1, -1, 1, values.shape[-1]).permute(0, 3, 1, 2)
-        result = functional.conv2d(column, weight[:, :, None, None], *bias)
-        return result.permute(0, 2, 3, 1).reshape(*values.shape[:-1], -1).contiguous()

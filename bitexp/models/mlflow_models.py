@@ -31,7 +31,8 @@ def from_mlflow(uri: str) -> Published:
     flavour = mlflow.models.Model.load(str(folder)).flavors.get("pytorch", {})
     code_folder = folder / (flavour.get("code") or "code")
     with _SavedCode(code_folder).importable():
-        network = mlflow.pytorch.load_model(str(folder))
+        # A pickle then loads on any machine. An export stays on the device that it was saved from.
+        network = mlflow.pytorch.load_model(str(folder), map_location="cpu")
     saved = [_digest_files(folder / flavour["model_data"]), _digest_files(code_folder)]
     # A pickle can also name classes that were not saved with it.
     return Published(network, None, None, None, None, digest(saved, digest_code(network)))

@@ -79,6 +79,17 @@ def probe(network: nn.Module, example: Tensor) -> Probe:
     return Probe(first, tracer.calls, finder.axes, output, result, is_embedding)
 
 
+def takes_one_image(network: nn.Module, found: Probe) -> bool:
+    """Whether a batch of one gives the probe's outputs. ``.squeeze()`` and exports often do not."""
+    try:
+        with torch.no_grad():
+            result: Any = main_output(network(found.inputs[:1].clone()))[0]
+        expected = found.result.reshape(len(found.inputs), -1)[0]  # type: ignore[union-attr]
+        return not _differ(expected, result.reshape(expected.shape), _RANDOM_ABOVE)
+    except Exception:
+        return False
+
+
 class _AxisFinder(Watch):
     """Finds each call's batch axis as the one that has grown with the batch."""
 

@@ -23,6 +23,19 @@ class Reading:
     units: dict[Site, np.ndarray] = field(default_factory=dict)
     logits: Tensor | None = None
 
+    @classmethod
+    def concatenate(cls, parts: Sequence["Reading"]) -> "Reading":
+        """The images of all the parts, in order."""
+        first, logits = parts[0], [part.logits for part in parts if part.logits is not None]
+        return cls(
+            {
+                tap: replace(bits, packed=np.concatenate([p.bits[tap].packed for p in parts]))
+                for tap, bits in first.bits.items()
+            },
+            {site: np.concatenate([part.units[site] for part in parts]) for site in first.units},
+            torch.cat(logits) if logits else None,
+        )
+
 
 class Reader(Watch):
     """Fills ``reading`` from the first ``images`` of a batch of ``batch_size``.

@@ -71,12 +71,14 @@ class ModelSpec:
         with _LOADING:
             return _load(self)
 
-    def subject(self, expected_digest: str, device: str, precision: str) -> Subject:
+    def subject(
+        self, expected_digest: str, device: str, images_at_once: int | None, precision: str
+    ) -> Subject:
         """The model on a device. It must still be the one that keys were made for."""
         loaded = self.load()
         if loaded.digest != expected_digest:
             raise InputError(f"the model {redact(self.weights or self.name)} changed while in use")
-        return loaded.placed(device, precision)
+        return loaded.placed(device, precision, images_at_once)
 
 
 @dataclass(frozen=True)
@@ -87,16 +89,17 @@ class LoadedModel:
     framing: Framing | None
     class_names: list[str] | None
     digest: str
-    _copies: dict[tuple[str, str], Subject] = field(default_factory=dict)
+    _copies: dict[tuple, Subject] = field(default_factory=dict)
 
-    def placed(self, device: str, precision: str = "float32") -> Subject:
-        """The model on a device, in a precision."""
+    def placed(
+        self, device: str, precision: str = "float32", images_at_once: int | None = None
+    ) -> Subject:
+        """The model on a device, in a precision, and with a batch size if one is given."""
         with _LOADING:
-            if (device, precision) not in self._copies:
-                self._copies[device, precision] = self.subject.placed(
-                    choose_device(device), precision
-                )
-            return self._copies[device, precision]
+            if (key := (device, precision, images_at_once)) not in self._copies:
+                moved = self.subject.placed(choose_device(device), precision)
+                self._copies[key] = moved.limited_to(images_at_once)
+            return self._copies[key]
 
 
 def forget_models() -> None:

@@ -1,10 +1,9 @@
 """The model under study. Nothing else in bitexp calls a user's model."""
 
 import copy
-import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -14,23 +13,24 @@ import torch
 from torch import Tensor, nn
 
 from bitexp.data.scaling import Scaling, unit_range
+from bitexp.devices import gpus_of, is_out_of_memory
 from bitexp.errors import InputError, NotApplicableError, ShapeError
 from bitexp.models import identity, outputs, wrappers
 from bitexp.models.allocator import ROOM_FOR_FEATURE_MAPS
 from bitexp.models.arrangements import arrangements, to_channels_first
+from bitexp.models.batches import Batches, fitting_batch
 from bitexp.models.calls import StopForward
-from bitexp.models.folding import LinearAsConvolution, folded, has_token_layers
+from bitexp.models.folding import folded
 from bitexp.models.head import Head, find_head
 from bitexp.models.host import plain_arithmetic
 from bitexp.models.layer_names import choose_site, choose_taps, deepest
 from bitexp.models.layers import Site, Tap, find_latent, find_taps
-from bitexp.models.probing import Probe, probe
+from bitexp.models.onednn import PackedLayers, has_kernels_for, has_token_layers
+from bitexp.models.probing import Probe, probe, takes_one_image
 from bitexp.models.readings import Reader, Reading
 from bitexp.store import digest
 
-# Batches that stay in a CPU's cache, or that keep a GPU busy.
-_CPU_BATCH_VALUES = 4 * 3 * 224 * 224
-_GPU_BATCH_VALUES = 16 * _CPU_BATCH_VALUES
+Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class Subject:
@@ -52,13 +52,25 @@ class Subject:
             self._network = wrappers.copy_of(self._network)
         self.device, self._dtype = wrappers.placement(self._network)
         self._fixed_batch = wrappers.fixed_batch_size(self._network)
-        self._use, self._image_values = threading.local(), math.prod(example.shape[1:])
-        self._has_feature_maps = example.ndim == 4 and self._image_values >= 3 * 64 * 64
+        self._has_feature_maps = example.ndim == 4 and example[0].numel() >= 3 * 64 * 64
+        self._use, self._is_worth_copying = threading.local(), fold and self._has_feature_maps
         self._example = example[:3].clone()
         with self.in_use():
             self._probe = self._probed()
             self._fast = folded(self._network, self._probe) if fold else self._network
-        self._has_token_layers = has_token_layers(self._probe.calls)
+            self._takes_one = self._is_worth_copying and takes_one_image(self._fast, self._probe)
+        self._images_at_once: int | None = None
+        self._settle()
+
+    def _settle(self) -> None:
+        """Makes what depends on the device and the precision."""
+        size = self._fixed_batch or self._images_at_once or fitting_batch(self._probe, self.device)
+        self.batches, self._packed = Batches(size, self.device), None
+        self._guide: Subject | None = None
+        convolutions = self._has_feature_maps and self._fast is not self._network
+        has_kernels = self.device.type == "cpu" and has_kernels_for(self._dtype)
+        if has_kernels and (convolutions or has_token_layers(self._probe.calls)):
+            self._packed = PackedLayers(self._fast, with_convolutions=convolutions)
 
     def _probed(self) -> Probe:
         """Tries the images as they are, and then the other arrangements of their axes."""
@@ -91,7 +103,7 @@ class Subject:
         with ExitStack() as contexts:
             contexts.enter_context(plain_arithmetic(self.device))
             contexts.enter_context(wrappers.evaluation_mode(self._network))
-            contexts.callback(torch.set_rng_state, torch.get_rng_state())
+            contexts.enter_context(torch.random.fork_rng(gpus_of(self.device)))
             if self._has_feature_maps:
                 contexts.enter_context(ROOM_FOR_FEATURE_MAPS)
             self._use.is_open = True
@@ -105,14 +117,40 @@ class Subject:
             return self
         moved = copy.copy(self)
         with self.in_use():
-            moved._fast = wrappers.copy_of(self._fast).to(device, dtype)
+            moved._fast = wrappers.moved_copy(self._fast, device, dtype)
             is_folded = self._fast is not self._network
             moved._network = (
-                wrappers.copy_of(self._network).to(device, dtype) if is_folded else moved._fast
+                wrappers.moved_copy(self._network, device, dtype) if is_folded else moved._fast
             )
         moved.device, moved._dtype = wrappers.placement(moved._fast)
         moved._use = threading.local()
+        moved._settle()
         return moved
+
+    def limited_to(self, images_at_once: int | None) -> "Subject":
+        """The same model with a batch size of the user's choice, if there is one."""
+        if images_at_once is None:
+            return self
+        limited = copy.copy(self)
+        limited._images_at_once = images_at_once
+        limited._settle()
+        return limited
+
+    def guide(self) -> "Subject":
+        """The model in bfloat16 if that is about twice as fast here, and else the model itself.
+
+        Its gradients can lead an attack. Its predictions are not to be trusted.
+        """
+        if self._guide is None:
+            self._guide = self
+            is_plain = (self.device.type, self._dtype) == ("cpu", torch.float32)
+            if is_plain and self._is_worth_copying and has_kernels_for(torch.bfloat16):
+                # Some models have operations or constants that only float32 serves.
+                with suppress(RuntimeError, InputError):
+                    rough = self.placed("cpu", "bfloat16")
+                    rough.require_gradients()
+                    self._guide = rough
+        return self._guide
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -126,10 +164,7 @@ class Subject:
     @property
     def batch_size(self) -> int:
         """How many images to pass at once."""
-        values = _CPU_BATCH_VALUES if self.device.type == "cpu" else _GPU_BATCH_VALUES
-        # Flat rows grow into no feature maps, so more of them fit.
-        values *= 4 if self._probe.inputs.ndim == 2 else 1
-        return self._fixed_batch or max(2, values // self._image_values)
+        return self.batches.size
 
     @cached_property
     def weights_digest(self) -> str:
@@ -213,16 +248,15 @@ class Subject:
         is_callers = inputs.data_ptr() == pixels.data_ptr() and not scratch
         return inputs.clone() if is_callers else inputs
 
-    def _padded(self, inputs: Tensor) -> Tensor:
-        """One image goes twice, since ``.squeeze()`` and exports fail on a batch of one."""
-        missing = (self._fixed_batch or 2) - len(inputs)
+    def _padded(self, inputs: Tensor, *, is_tapped: bool = False) -> Tensor:
+        """One image goes twice if it has to: a ``.squeeze()`` would take a layer's batch axis."""
+        least = 1 if self._takes_one and not is_tapped else 2
+        missing = (self._fixed_batch or least) - len(inputs)
         return torch.cat([inputs, inputs[[0] * missing]]) if missing > 0 else inputs
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with self.in_use(), ExitStack() as contexts:
-            if self._has_token_layers and (self.device.type, self._dtype) == ("cpu", torch.float32):
-                contexts.enter_context(LinearAsConvolution())
+        with self.in_use(), self._packed.in_use() if self._packed else nullcontext():
             yield
 
     def _as_logits(self, returned: Any, inputs: Tensor, images: int) -> Tensor:
@@ -235,18 +269,31 @@ class Subject:
         return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
 
     def logits(self, pixels: Tensor, *, scratch: bool = False) -> Tensor:
-        """``[image, class]``. With ``scratch``, the pixels need no copy and may be overwritten."""
-        with self._running(), torch.no_grad():
-            inputs = self._padded(self._inputs(pixels, scratch=scratch))
-            return self._as_logits(self._fast(inputs), inputs, len(pixels))
+        """``[image, class]``. With ``scratch``, the pixels may be overwritten."""
+        # A batch that runs out of memory is tried again, so it has to stay as it was.
+        scratch &= self._probe.inputs.ndim == 2 and self.device.type == "cpu"
 
-    def gradient(
-        self, pixels: Tensor, labels: Tensor | None, loss: Callable[[Tensor, Tensor], Tensor]
-    ) -> tuple[Tensor, Tensor]:
+        def of(rows: slice) -> Tensor:
+            inputs = self._padded(self._inputs(pixels[rows], scratch=scratch))
+            return self._as_logits(self._fast(inputs), inputs, rows.stop - rows.start)
+
+        with self._running(), torch.no_grad():
+            return self.batches.run(of, len(pixels), torch.cat)
+
+    def gradient(self, pixels: Tensor, labels: Tensor | None, loss: Loss) -> tuple[Tensor, Tensor]:
         """Each image's gradient of its own loss, and the logits. No parameter gets a gradient.
 
-        Without ``labels``, the loss is taken at the model's own predictions.
+        ``loss`` takes the logits and the rows of ``labels``, which by default are the predictions.
         """
+        return self.batches.run(
+            lambda rows: self._gradient(
+                pixels[rows], None if labels is None else labels[rows], loss
+            ),
+            len(pixels),
+            lambda parts: (torch.cat([p[0] for p in parts]), torch.cat([p[1] for p in parts])),
+        )
+
+    def _gradient(self, pixels: Tensor, labels: Tensor | None, loss: Loss) -> tuple[Tensor, Tensor]:
         with self._running(), torch.inference_mode(False), torch.enable_grad():
             leaf = (pixels.clone() if pixels.is_inference() else pixels.detach()).requires_grad_()
             inputs = self._padded(self._inputs(leaf))
@@ -272,8 +319,13 @@ class Subject:
         self, pixels: Tensor, wanted: Sequence[Tap | Site], *, logits: bool = False
     ) -> Reading:
         """The bits of taps and the units of sites, from one pass that stops once it has them."""
+        network = self._network_for(wanted)
         with torch.no_grad():
-            return self._pass(self._network_for(wanted), pixels, wanted, {}, logits=logits)
+            return self.batches.run(
+                lambda rows: self._pass(network, pixels[rows], wanted, {}, logits=logits),
+                len(pixels),
+                Reading.concatenate,
+            )
 
     def watch(
         self,
@@ -311,7 +363,7 @@ class Subject:
         logits: bool,
     ) -> Reading:
         with self._running():
-            inputs, result = self._padded(self._inputs(pixels)), None
+            inputs, result = self._padded(self._inputs(pixels), is_tapped=True), None
             reader = Reader(wanted, len(pixels), len(inputs), stop=not logits, shown=shown)
             with suppress(StopForward), reader:
                 result = network(inputs)
@@ -325,7 +377,7 @@ def _backward(loss: Tensor, pixels: Tensor) -> tuple[Tensor | None, ...]:
     try:
         return torch.autograd.grad(loss, pixels, allow_unused=True)
     except (RuntimeError, NotImplementedError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
+        if is_out_of_memory(error):
             raise
         reason = " ".join(str(error).split())[:200]
         raise NotApplicableError(f"the model has no gradient by the image: {reason}") from error

@@ -3,13 +3,15 @@
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.seed import isolate_rng
+
+from bitexp.devices import gpus_of
 
 
 @contextmanager
@@ -18,6 +20,7 @@ def quiet_trainer(
 ) -> Iterator[Trainer]:
     """A Trainer for one job on one device. Only with callbacks does ``self.log`` work in it."""
     where = torch.device(device)
+    gpus = gpus_of(where)
     # Lightning's two packages share their messages, under the name of the one imported last.
     loggers = map(logging.getLogger, ("lightning.pytorch", "pytorch_lightning"))
     levels = {logger: logger.level for logger in loggers}
@@ -25,11 +28,17 @@ def quiet_trainer(
         logger.setLevel(logging.ERROR)
     try:
         # After seed_everything, every Trainer run would set the process's seeds again.
-        with warnings.catch_warnings(), isolate_rng(include_cuda=False):
+        with (
+            warnings.catch_warnings(),
+            isolate_rng(include_cuda=False),
+            torch.random.fork_rng(gpus),
+            # The Trainer makes its GPU the current one, and leaves it so.
+            torch.cuda.device(where) if gpus else nullcontext(),
+        ):
             warnings.filterwarnings("ignore", module="lightning")
             trainer = Trainer(
                 accelerator=where.type,
-                devices=1 if where.index is None else [where.index],
+                devices=gpus or 1,
                 # Without this, Lightning takes a SLURM allocation for a distributed job.
                 plugins=[LightningEnvironment()],
                 barebones=not callbacks,

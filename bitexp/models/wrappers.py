@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx, jit, nn
 
 from bitexp.errors import InputError
+from bitexp.models.exports import move_graphs
 
 _COMPILED_CHILD = "_orig_mod"
 _LOGIT_NAMES = ("logits", "out", "output", "pred")
@@ -60,6 +61,13 @@ def copy_of(network: nn.Module) -> nn.Module:
     computed = {id(v): v.detach() for v in held if isinstance(v, Tensor) and not v.is_leaf}
     with torch.inference_mode(False):
         return copy.deepcopy(network, computed).requires_grad_(False)
+
+
+def moved_copy(network: nn.Module, device: str, dtype: torch.dtype) -> nn.Module:
+    """A frozen copy on a device, in a floating-point type."""
+    moved = copy_of(network)
+    move_graphs(moved, torch.device(device), placement(network)[1], dtype)
+    return moved.to(device, dtype)
 
 
 def _do_nothing(*_: Any, **__: Any) -> None:

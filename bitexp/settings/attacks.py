@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, field_validator
 
@@ -25,17 +25,19 @@ class AttackKind:
     options: dict[str, str] = field(default_factory=dict)
 
 
+SearchPrecision = Literal["auto", "float32"]
+_SEARCH = {"search_precision": "search_precision"}
 ATTACKS = {
     "fgsm": AttackKind("bitexp.attacks.linf:FGSM", True, 64),
-    "pgd": AttackKind("bitexp.attacks.linf:PGD", True, 16, {"steps": "pgd_steps"}),
-    "apgd": AttackKind("bitexp.attacks.apgd:APGD", True, 16, {"steps": "apgd_steps"}),
+    "pgd": AttackKind("bitexp.attacks.linf:PGD", True, 32, {"steps": "pgd_steps", **_SEARCH}),
+    "apgd": AttackKind("bitexp.attacks.apgd:APGD", True, 32, {"steps": "apgd_steps", **_SEARCH}),
     "cw": AttackKind(
         "bitexp.attacks.carlini_wagner:CarliniWagner",
         False,
-        4,
-        {"rounds": "cw_rounds", "steps": "cw_steps"},
+        8,
+        {"rounds": "cw_rounds", "steps": "cw_steps", **_SEARCH},
     ),
-    "ddn": AttackKind("bitexp.attacks.ddn:DDN", False, 8, {"steps": "ddn_steps"}),
+    "ddn": AttackKind("bitexp.attacks.ddn:DDN", False, 16, {"steps": "ddn_steps", **_SEARCH}),
 }
 # What the pool holds when no other attack is named.
 PAPER_ATTACKS = ("fgsm", "pgd", "cw")
@@ -75,6 +77,8 @@ class AttackSettings(Settings):
     """Adam steps in each round."""
     ddn_steps: Count = 20
     """Steps of DDN. More find nearer images."""
+    search_precision: SearchPrecision = "auto"
+    """auto lets attacks of many steps follow bfloat16 gradients on CPUs where those are faster."""
 
     @field_validator("attacks")
     @classmethod

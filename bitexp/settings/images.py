@@ -10,7 +10,7 @@ from bitexp.settings.comparisons import Groups
 from bitexp.settings.detectors import DetectorSettings, Features
 from bitexp.settings.measures import MEASURES, Laplacian, MeasureNames, MeasureOptions
 from bitexp.settings.objects import Data, Model, Models, name_of
-from bitexp.settings.preprocessing import PreprocessingSettings
+from bitexp.settings.preprocessing import InputOptions, PreprocessingSettings
 from bitexp.settings.values import Count, Names, Share, Swept, Text, show
 
 DEFAULT_MODEL = "timm/resnet50.tv_in1k"
@@ -27,7 +27,7 @@ class ModelSettings(PreprocessingSettings):
         return name_of(self.model) if name == "model" else super().typed_value(name)
 
 
-class ImageSettings(SweepSettings, PreprocessingSettings):
+class ImageSettings(SweepSettings, PreprocessingSettings, InputOptions):
     """The images of a sweep."""
 
     data: Data

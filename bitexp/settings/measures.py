@@ -10,7 +10,7 @@ from bitexp.settings.attacks import ATTACKS, POOLED, SUPPLIED, AttackSettings
 from bitexp.settings.base import Seed
 from bitexp.settings.comparisons import Groups
 from bitexp.settings.detectors import DetectorSettings, Features
-from bitexp.settings.preprocessing import Normalisation
+from bitexp.settings.preprocessing import InputOptions
 from bitexp.settings.values import Count, Epsilons, Names, Number, Numbers, Text, Whole
 
 Laplacian = Literal["normalised", "unnormalised"]
@@ -145,7 +145,7 @@ def _rows(value: Any) -> Any:
     return value
 
 
-class AnalysisOptions(MeasureOptions, Normalisation):
+class AnalysisOptions(MeasureOptions, InputOptions):
     """The options of ``analyse_model``, of the evaluator and of the callback."""
 
     input_shape: Numbers[Count] | None = None

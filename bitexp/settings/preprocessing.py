@@ -47,6 +47,13 @@ class Normalisation(Settings):
         return self
 
 
+class InputOptions(Normalisation):
+    """How images reach a model."""
+
+    images_at_once: Count | None = None
+    """The model's batch size, by default from its size and the free memory. Halved if too large."""
+
+
 class PreprocessingSettings(Normalisation):
     """What a model's source may not say, or what should replace it."""
 

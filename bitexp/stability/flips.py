@@ -53,9 +53,22 @@ def read_stability(
     ``floats`` adds the same from activations, as ``floats_flips`` and ``floats_drift``.
     """
     forms = FORMS if floats else {"bits": as_bits}
-    features, reading = compare_with_copies(subject, as_levels(images), taps, forms, copies, also)
-    rows = {name: values.cpu().numpy() for name, values in features.items()}
-    return rows, reading
+    features, reading = subject.batches.run(
+        lambda rows: compare_with_copies(
+            subject, as_levels(images[rows]), taps, forms, copies, also
+        ),
+        len(images),
+        _concatenate,
+    )
+    return {name: values.cpu().numpy() for name, values in features.items()}, reading
+
+
+def _concatenate(
+    parts: list[tuple[dict[str, Tensor], Reading]],
+) -> tuple[dict[str, Tensor], Reading]:
+    features, readings = zip(*parts, strict=True)
+    joined = {name: torch.cat([each[name] for each in features]) for name in features[0]}
+    return joined, Reading.concatenate(readings)
 
 
 def compare_with_copies(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from bitexp.devices import WORKER_SEAT
 from bitexp.errors import InputError, one_line, redact
 from bitexp.experiments.base import Job, Progress
 from bitexp.store import Store
@@ -50,6 +51,8 @@ def _run_here(
 
 
 def _run_remotely(job: Job, store: Store) -> None:
+    if torch.cuda.device_count() > 1:
+        WORKER_SEAT.take()
     job.run(store, lambda _: None)
 
 

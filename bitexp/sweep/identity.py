@@ -19,7 +19,7 @@ def study_name(experiment: Experiment, settings: SweepSettings) -> str:
     # A search over other ranges is another search, with its own winner.
     swept = [] if experiment.validating else [axis.setting for axis in experiment.axes.values()]
     # Paths say where things are; what they hold enters through the digests.
-    left_out = {*settings.EXECUTION, *PATH_SETTINGS, *swept, "trials"}
+    left_out = {*settings.EXECUTION, *PATH_SETTINGS, *swept, "trials", "images_at_once"}
     fixed = {name: text for name, text in settings.typed().items() if name not in left_out}
     return f"{experiment.kind}-{digest(fixed, dict(experiment.digests), METHOD_VERSIONS)[:12]}"
 

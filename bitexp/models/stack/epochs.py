@@ -5,19 +5,26 @@ Both take the same draws, so they differ only by rounding.
 """
 
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bitexp.models.batches import Batches, room_for_a_batch
 from bitexp.models.stack import kernel
 from bitexp.models.stack.compiling import aligned, padded
 from bitexp.models.stack.lanes import LANES
-from bitexp.models.stack.network import Draw, Network
+from bitexp.models.stack.masks import kept_units
+from bitexp.models.stack.network import Draw, Network, Plan
 from bitexp.models.stack.remedies import smearing_penalty
-from bitexp.models.stack.rules import adam, attacked_count, bias_corrections, mask_draw
+from bitexp.models.stack.rules import adam, attacked_count, bias_corrections
 from bitexp.threads import parallel_map, spans
+
+# Enough to keep a GPU busy. More networks than fit in this take turns.
+_MOST_BYTES = 2**31
+# For each value of a batch: its level, its float and its mask, and an attack's three more floats.
+_BYTES_A_VALUE = 1 + 4 + 1 + 12
 
 
 class Form:
@@ -97,16 +104,27 @@ class DenseForm(Form):
         self.images = torch.tensor(images, device=device)
         self.image_labels = torch.tensor(labels, device=device)
         self.is_class = torch.tensor(labels[:, None] == np.arange(classes), device=device)
+        self._turns: dict[Plan, Batches] = {}
 
     def advance(self, networks: list[Network]) -> None:
         """Trains each network for an epoch, and runs its stop check."""
         groups = defaultdict(list)
         for network in networks:
             groups[network.plan.shared()].append(network)
-        for group in groups.values():
-            self._advance_together(group)
+        for plan, group in groups.items():
+            if plan not in self._turns:
+                self._turns[plan] = Batches(self._fitting(plan), self.images.device, "network")
+            self._turns[plan].run(partial(self._advance_together, group), len(group), sum)
 
-    def _advance_together(self, networks: list[Network]) -> None:
+    def _fitting(self, plan: Plan) -> int:
+        """How many networks fit in memory at once."""
+        values = min(plan.batch_size, len(self.labels)) * (self.pixels + plan.width + self.classes)
+        room = min(_MOST_BYTES, room_for_a_batch(self.images.device))
+        return max(1, room // (values * _BYTES_A_VALUE))
+
+    def _advance_together(self, group: list[Network], turn: slice) -> int:
+        """No network changes until all the device's work is done, so a turn can be tried again."""
+        networks = group[turn]
         plan, count = networks[0].plan, len(self.labels)
         draws = parallel_map(lambda network: network.draw_epoch(self.members), networks)
         weights, means, squares = self._tensor([n.state for n in networks]).unbind(1)
@@ -133,7 +151,7 @@ class DenseForm(Form):
                 networks,
                 weights,
                 self.images[order] / 255,
-                keys if plan.stop_with_dropout else None,
+                self._mask(networks, keys) if plan.stop_with_dropout else None,
             )[1]
             for order, keys in self._batches(checks, plan.batch_size)
         ]
@@ -142,6 +160,7 @@ class DenseForm(Form):
         for network, check, (state, loss, outputs_) in zip(networks, checks, results, strict=True):
             network.state = state
             network.finish_epoch(loss, outputs_, self.labels[check.order], count)
+        return len(networks)
 
     @torch.enable_grad()
     def _gradient(
@@ -154,15 +173,15 @@ class DenseForm(Form):
         def errors_of(outputs: Tensor) -> Tensor:
             return (outputs - targets).square().mean(dim=(1, 2))
 
-        images = self.images[order] / 255
+        images, mask = self.images[order] / 255, self._mask(networks, keys)
         if epsilons.any():
-            _, outputs = self._forward(networks, weights, images.requires_grad_(), keys)
+            _, outputs = self._forward(networks, weights, images.requires_grad_(), mask)
             (slopes,) = torch.autograd.grad(errors_of(outputs).sum(), images)
             slopes[:, attacked_count(order.shape[1]) :] = 0
             sizes = self._tensor(epsilons)[:, None, None]
             images = slopes.sign_().mul_(sizes).add_(images.detach()).clamp_(0, 1)
         weights = weights.detach().requires_grad_()
-        hidden, outputs = self._forward(networks, weights, images, keys)
+        hidden, outputs = self._forward(networks, weights, images, mask)
         losses = errors = errors_of(outputs)
         if l1.any():
             input_weights = networks[0].layers(weights)[0][:, :-1]
@@ -177,22 +196,30 @@ class DenseForm(Form):
 
     def _batches(self, draws: list[Draw], size: int) -> list[tuple[Tensor, Tensor]]:
         order = self._tensor([draw.order for draw in draws])
-        keys = self._tensor([draw.keys.astype(np.int64) for draw in draws])
+        keys = self._tensor([draw.keys.view(np.int32) for draw in draws])
         return [(order[:, span], keys[:, span]) for span in spans(order.shape[1], size)]
 
+    def _mask(self, networks: list[Network], keys: Tensor) -> Tensor | None:
+        """The units that dropout keeps, if it drops any."""
+        plan = networks[0].plan
+        thresholds = [network.plan.threshold(plan.dropout_on) for network in networks]
+        units = self.pixels if plan.dropout_on == "input" else plan.width
+        return kept_units(keys, torch.tensor(thresholds), units) if any(thresholds) else None
+
     def _forward(
-        self, networks: list[Network], weights: Tensor, images: Tensor, keys: Tensor | None
+        self, networks: list[Network], weights: Tensor, images: Tensor, mask: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """The hidden values as the second layer gets them, and the outputs."""
+        """The hidden values as the second layer gets them, and the outputs.
+
+        Images that need no gradient are overwritten.
+        """
         plan = networks[0].plan
 
         def dropped(values: Tensor, layer: str) -> Tensor:
-            if keys is None or layer != plan.dropout_on:
+            if mask is None or layer != plan.dropout_on:
                 return values
-            draws = mask_draw(torch.arange(values.shape[2], device=self.device), keys[..., None])
-            least = self._tensor([[[n.plan.threshold(layer)]] for n in networks])
             kept = self._tensor([[[1 - n.plan.effective_rate]] for n in networks]).float()
-            return values * (draws >= least) / kept
+            return (values * mask if values.requires_grad else values.mul_(mask)).div_(kept)
 
         def through(values: Tensor, matrix: Tensor) -> Tensor:
             return torch.baddbmm(matrix[:, -1:], values, matrix[:, :-1])

@@ -9,6 +9,7 @@ _BETA_1, _BETA_2 = np.float32(0.9), np.float32(0.999)
 _REST_1, _REST_2 = np.float32(0.1), np.float32(0.001)
 _EPSILON, _HALF, _NEGLIGIBLE = np.float32(1e-8), np.float32(0.5), np.float32(1e-30)
 _WORD = 0xFFFFFFFF
+FIRST_FACTOR, SECOND_FACTOR = 0x21F0AAAD, 0x735A2D97
 
 
 @register_jitable
@@ -16,11 +17,11 @@ def mask_draw(unit: Any, key: Any) -> Any:
     """A uniform 32-bit draw for one unit of one image.
 
     A hash needs no state, so the sparse form can skip the zero pixels and still get the masks of
-    the dense form.
+    the dense form, which ``masks.py`` makes by the same steps in place.
     """
     x = (unit + key) & _WORD
-    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _WORD
-    x = ((x ^ (x >> 15)) * 0x735A2D97) & _WORD
+    x = ((x ^ (x >> 16)) * FIRST_FACTOR) & _WORD
+    x = ((x ^ (x >> 15)) * SECOND_FACTOR) & _WORD
     return x ^ (x >> 15)
 
 
