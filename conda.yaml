@@ -24,7 +24,7 @@ dependencies:
       - psutil>=5.9
       - pydantic>=2.9
       - pyyaml>=6
-      - safetensors>=0.4
+      - safetensors>=0.4.5
       - scikit-learn>=1.6
       - scipy>=1.13
       - threadpoolctl>=3.5

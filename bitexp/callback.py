@@ -1,18 +1,23 @@
 """Logging bitexp's measures during a user's own Lightning training."""
 
+import json
 from collections.abc import Callable, Collection
 from typing import Any, Unpack
 
 import mlflow
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import MLFlowLogger
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
 from bitexp.data.sides import single_loader
 from bitexp.errors import InputError
-from bitexp.functions.analyse import AnalysisKeywords, Examples
+from bitexp.functions.analyse import Examples
+from bitexp.logged_analysis import log_analysis_files
 from bitexp.records import Record
+from bitexp.settings.keywords import AnalysisKeywords
 from bitexp.settings.measures import AnalysisOptions
 from bitexp.tracking.runs import log_values
 
@@ -24,8 +29,11 @@ class BitexpCallback(Callback):
     images are the Trainer's validation data. They are read once, when training starts.
 
     ``epochs`` is a period or a list of epochs, counted from 1. ``model`` picks the classifier out
-    of the LightningModule, if its own ``forward`` is not that. Metrics go, as ``bitexp/...``, to
-    the Trainer's loggers and to the active MLflow run; ``records`` keeps everything by epoch.
+    of the LightningModule, if its own ``forward`` is not that. ``trainer.validate`` analyses too.
+
+    Metrics are logged as ``bitexp/...``, where loggers, ``EarlyStopping`` and ``ModelCheckpoint``
+    find them, and to the active MLflow run. An MLflow run also gets the last analysis's report.
+    ``records`` keeps everything by epoch, and is saved in checkpoints.
     """
 
     def __init__(
@@ -43,12 +51,23 @@ class BitexpCallback(Callback):
         self.options = AnalysisOptions.parse(options)
         self.records: dict[int, Record] = {}
         self._examples: Examples | None = None
+        self._analysed_epoch = 0
+        self._latest: Record | None = None
 
     def _classifier(self, module: LightningModule) -> nn.Module:
         return self.pick(module) if self.pick else module
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Bad input should fail now, not after the first hours of training."""
+        self._analysed_epoch = 0
+        self._read(trainer, pl_module)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Validation on its own always analyses."""
+        if trainer.state.fn == TrainerFn.VALIDATING:
+            self._read(trainer, pl_module)
+
+    def _read(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.is_global_zero:
             return
         images = self.images
@@ -58,29 +77,95 @@ class BitexpCallback(Callback):
             images = single_loader(trainer.val_dataloaders)
         with isolate_rng():
             self._examples = Examples.read(images, self.labels, self.options)
-            if not any(map(nn.parameter.is_lazy, pl_module.parameters())):
-                self._examples.analysis(self._classifier(pl_module))
+            if not any(map(nn.parameter.is_lazy, module.parameters())):
+                self._examples.analysis(self._classifier(module))
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A callback that monitors a metric may look for it when the epoch's validation ends."""
+        if trainer.state.fn == TrainerFn.VALIDATING:
+            self._analyse(trainer, pl_module, trainer.current_epoch)
+        elif trainer.is_last_batch and not trainer.sanity_checking:
+            self._analyse_if_due(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Analyses the model if this epoch is one of those chosen."""
-        epoch = trainer.current_epoch + 1
-        is_list = isinstance(self.epochs, Collection)
-        due = epoch in self.epochs if is_list else epoch % self.epochs == 0  # type: ignore[operator]
-        if not due or self._examples is None:
-            return
-        with isolate_rng():
-            record = self.records[epoch] = self._examples.analyse(self._classifier(pl_module))
-        metrics = {
-            f"bitexp/{name}": value for name, value in (record.metrics | {"epoch": epoch}).items()
-        }
-        for logger in trainer.loggers:
-            logger.log_metrics(metrics, step=trainer.global_step)
-        run = mlflow.active_run()
-        logged = [logger.run_id for logger in trainer.loggers if isinstance(logger, MLFlowLogger)]
-        if run and run.info.run_id not in logged:
-            values = Record(metrics=metrics, notes=record.notes)
-            log_values(mlflow.MlflowClient(), run.info.run_id, values, step=trainer.global_step)
+        """Analyses the model, unless the epoch's validation has done so."""
+        self._analyse_if_due(trainer, pl_module)
+
+    def _analyse_if_due(self, trainer: Trainer, module: LightningModule) -> None:
+        epoch, chosen = trainer.current_epoch + 1, self.epochs
+        is_due = epoch in chosen if isinstance(chosen, Collection) else epoch % chosen == 0
+        if is_due and epoch != self._analysed_epoch:
+            self._analysed_epoch = epoch
+            self._analyse(trainer, module, epoch)
+
+    def _analyse(self, trainer: Trainer, module: LightningModule, epoch: int) -> None:
+        metrics = {}
+        if self._examples is not None:
+            with isolate_rng():
+                record = self._examples.analyse(self._classifier(module))
+            self.records[epoch] = self._latest = record
+            metrics = {
+                f"bitexp/{k}": float(v) for k, v in (record.metrics | {"epoch": epoch}).items()
+            }
+            if run_id := _run_without_logger(trainer):
+                # Lightning counts its steps from 0.
+                step, values = (
+                    max(trainer.global_step - 1, 0),
+                    Record(metrics=metrics, notes=record.notes),
+                )
+                log_values(mlflow.MlflowClient(), run_id, values, step=step)
+        # Every process needs the values, or they would disagree about when to stop.
+        module.log_dict(trainer.strategy.broadcast(metrics), batch_size=1, add_dataloader_idx=False)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Ends a validation that ran on its own."""
+        if trainer.state.fn == TrainerFn.VALIDATING:
+            self._finish(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Lets go of the held images."""
-        self._examples = None
+        """Logs the last report, and lets go of the held images."""
+        self._finish(trainer)
+
+    def _finish(self, trainer: Trainer) -> None:
+        record, self._latest, self._examples = self._latest, None, None
+        if record is None:
+            return
+        for logger in _mlflow_loggers(trainer):
+            log_analysis_files(logger.experiment, str(logger.run_id), record)
+        if run_id := _run_without_logger(trainer):
+            log_analysis_files(mlflow.MlflowClient(), run_id, record)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Saves ``records`` as text and tensors, which load without running code."""
+        checkpoint[self._checkpoint_key(trainer)] = {
+            epoch: (
+                json.dumps(record.plain()),
+                {k: torch.tensor(a.copy()) for k, a in record.arrays.items()},
+            )
+            for epoch, record in self.records.items()
+        }
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Takes back the ``records`` of the epochs before the checkpoint."""
+        for epoch, (text, tensors) in checkpoint.get(self._checkpoint_key(trainer), {}).items():
+            arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+            self.records[epoch] = Record(**json.loads(text), arrays=arrays)
+
+    def _checkpoint_key(self, trainer: Trainer) -> str:
+        """Lightning's own ``state_key`` would refuse two callbacks that differ only in data."""
+        ours = [each for each in trainer.callbacks if isinstance(each, BitexpCallback)]  # type: ignore[attr-defined]
+        return f"bitexp_records_{ours.index(self)}"
+
+
+def _mlflow_loggers(trainer: Trainer) -> list[MLFlowLogger]:
+    return [logger for logger in trainer.loggers if isinstance(logger, MLFlowLogger)]
+
+
+def _run_without_logger(trainer: Trainer) -> str | None:
+    """The active MLflow run, unless one of the Trainer's loggers writes to it."""
+    run, logged = mlflow.active_run(), [logger.run_id for logger in _mlflow_loggers(trainer)]
+    return run.info.run_id if run and run.info.run_id not in logged else None

@@ -6,17 +6,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
 
 from bitexp.errors import InputError, one_line, redact
-from bitexp.records import Record
+from bitexp.records import FINDING_TAG, Record
 from bitexp.store import digest_bytes, serialise
 from bitexp.tracking.artifacts import read_record, write_record
 from bitexp.tracking.location import Location
 from bitexp.tracking.logged_records import find_run, read_run
+from bitexp.tracking.moves import moved_along
 from bitexp.tracking.tracker import Tracker
+from bitexp.tracking.views import run_link
+
+_IN_THE_STORE = ("runs:", "models:")
 
 
 @contextmanager
@@ -28,22 +33,36 @@ def logged_detector(reference: str) -> Iterator[tuple[Record, Path | None]]:
     from bitexp.serving import MODEL_FOLDER, contents_of, read_contents
 
     with tempfile.TemporaryDirectory() as scratch:
+        location = Location.current()
         if ":/" in reference or Path(reference, "MLmodel").is_file():
+            # Opening the store lets it follow a move.
+            store = location.open().tracking_uri if reference.startswith(_IN_THE_STORE) else None
             try:
-                folder = Path(download_artifacts(reference, dst_path=scratch))
+                folder = Path(download_artifacts(reference, dst_path=scratch, tracking_uri=store))
                 record = read_contents(contents_of(folder))
             except (MlflowException, OSError) as error:
                 reason = one_line(error)
                 raise InputError(f"{redact(reference)} is no bitexp detector ({reason})") from None
-            yield record, folder
+            yield _with_moved_files(record, location), folder
             return
-        client = Location.current().open()
+        client = location.open()
         run_id = find_run(client, reference).data.tags.get("bitexp.best_trial", reference)
         if not client.list_artifacts(run_id, MODEL_FOLDER):
-            yield read_run(client, run_id)[0], None
+            yield _with_moved_files(read_run(client, run_id)[0], location), None
             return
         folder = Path(client.download_artifacts(run_id, MODEL_FOLDER, scratch))
-        yield replace(read_contents(contents_of(folder)), run_id=run_id), folder
+        record = replace(read_contents(contents_of(folder)), run_id=run_id)
+        yield _with_moved_files(record, location), folder
+
+
+def _with_moved_files(record: Record, location: Location) -> Record:
+    """A model or weights in the results folder moved with it. Their digest is checked later."""
+    row: Any
+    for row in record.tables.get("detector", []):
+        for name in ("model", "weights"):
+            if row[name] and location.database:
+                row[name] = moved_along(row[name], location.database.parent)
+    return record
 
 
 def log_recalibrated(original: Record, changed: Record, model_folder: Path | None) -> str:
@@ -65,8 +84,12 @@ def log_recalibrated(original: Record, changed: Record, model_folder: Path | Non
     changed.name, changed.params = f"{original.name} recalibrated", {"false_positive_rate": rate}
     changed.key = digest_bytes(serialise(changed.arrays))
     tracker, tags = Tracker("detect", "recalibration", None), {"bitexp.level": "trial"}
-    experiment = tracker.experiment_id
+    changed.tags[FINDING_TAG] = (
+        f"Its threshold is set to flag {100 * (rate or 0):g}% of clean images."
+    )
+    experiment, links = tracker.experiment_id, {}
     if original.run_id:
         experiment = find_run(tracker.client, original.run_id).info.experiment_id
         tags["bitexp.recalibrates"] = original.run_id
-    return tracker.log_run(experiment, changed, tags, files)
+        links["Original detector"] = run_link(experiment, original.run_id)
+    return tracker.log_run(experiment, changed, tags, links, files)

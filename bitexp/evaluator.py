@@ -3,7 +3,8 @@
 MLflow imports this module for every evaluation, so it loads nothing heavy until it is asked for.
 """
 
-from functools import partial
+from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from mlflow import MlflowClient
@@ -46,10 +47,8 @@ class Evaluator(ModelEvaluator):
         if self._times_asked > 1 and model_type != self.name and not _OWN_OPTIONS & set(config):
             return None
         from bitexp.functions.analyse import analyse_model
-        from bitexp.records import Record
-        from bitexp.reports.publish import write_analysis
-        from bitexp.tracking.artifacts import write_record
-        from bitexp.tracking.runs import log_files, log_values
+        from bitexp.logged_analysis import log_analysis_files
+        from bitexp.tracking.runs import log_values
 
         if not hasattr(model, "get_raw_model"):
             raise InputError(
@@ -65,19 +64,23 @@ class Evaluator(ModelEvaluator):
             images, labels = dataset.features_data, dataset.labels_data
         network = model.get_raw_model()
         record = analyse_model(network, images, labels, **_signature_shape(model) | config)
-        record.name = "bitexp analysis"
         # MLflow logs the returned metrics itself, but only for a model that has an id.
         metrics = {} if context.get("model_id") else record.metrics
         client = MlflowClient()
-        log_values(client, run_id, Record(metrics=metrics, tags=record.tags, notes=record.notes))
-        log_files(
-            client,
-            run_id,
-            partial(write_record, record),
-            partial(write_analysis, record),
-            under="bitexp",
-        )
+        params = _as_parameters(record.params, client.get_run(run_id).data.params)
+        log_values(client, run_id, replace(record, params=params, metrics=metrics, histories={}))
+        log_analysis_files(client, run_id, record)
         return EvaluationResult(metrics=record.metrics, artifacts={})
+
+
+def _as_parameters(options: dict[str, str], logged: dict[str, str]) -> dict[str, str]:
+    """As ``bitexp.k``. Parameters cannot change, so a run's next options are ``bitexp_2.k``."""
+    for number in count(1):
+        prefix = "bitexp." if number == 1 else f"bitexp_{number}."
+        params = {prefix + name: value for name, value in options.items()}
+        if all(logged.get(name, value) == value for name, value in params.items()):
+            break
+    return params
 
 
 def _signature_shape(model: Any) -> dict[str, Any]:

@@ -13,6 +13,8 @@ Table = list[dict[str, Any]]
 NOT_ENOUGH_DATA = "not enough data"
 # Holds the reason on a run that failed or was interrupted.
 FAILURE_TAG = "bitexp.stopped"
+# Holds one sentence on what a run found.
+FINDING_TAG = "bitexp.finding"
 
 
 class LayerRow(TypedDict):

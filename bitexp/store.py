@@ -5,12 +5,14 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
@@ -39,6 +41,7 @@ METHOD_VERSIONS = {
     "measure": 1,
     "similarity": 1,
     "compare": 1,
+    "figures": 1,
 }
 _COMPUTED_FROM = {
     "attack": ("image",),
@@ -136,9 +139,13 @@ class Store:
         try:
             partial.write_bytes(serialise(arrays, {"json": json.dumps(data)}))
             partial.replace(path)
-        except BaseException:
+        except PermissionError:
+            # Windows cannot replace a file that another process is reading. That process has
+            # the same result, or a checkpoint that will do.
+            if not (partial.exists() and key in self):
+                raise
+        finally:
             partial.unlink(missing_ok=True)
-            raise
 
     def get(self, key: str) -> tuple[dict[str, np.ndarray], Any]:
         """An entry's arrays and its JSON data."""
@@ -175,6 +182,41 @@ class Store:
 
     def clear(self) -> None:
         """Deletes what bitexp wrote, and nothing else that the folder may hold."""
-        for folder in (self.entries, self.downloads):
-            if folder.exists():
-                shutil.rmtree(folder)
+        if not self.root.exists():
+            return
+        with self._gate():
+            for user in self._users.glob("*.user"):
+                try:
+                    with FileLock(user, blocking=False):
+                        pass
+                except Timeout:
+                    raise InputError(
+                        f"a sweep is using the cache {self.root}; clear it when that has ended"
+                    ) from None
+                user.unlink(missing_ok=True)
+            for folder in (self.entries, self.downloads):
+                if folder.exists():
+                    shutil.rmtree(folder)
+        # This fails, as it should, if a sweep has signed in since.
+        with suppress(OSError):
+            (self._users / "gate.lock").unlink(missing_ok=True)
+            self._users.rmdir()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keeps the cache from being cleared. The lock dies with its process."""
+        user = self._users / f"{uuid.uuid4().hex}.user"
+        with ExitStack() as held:
+            held.callback(user.unlink, missing_ok=True)
+            with self._gate():
+                held.enter_context(FileLock(user))
+            yield
+
+    @property
+    def _users(self) -> Path:
+        return self.root / "bitexp-locks"
+
+    def _gate(self) -> FileLock:
+        """Held while a sweep signs in, and for the whole of a clearing."""
+        self._users.mkdir(parents=True, exist_ok=True)
+        return FileLock(self._users / "gate.lock")

@@ -70,7 +70,9 @@ def client(tmp_path, empty_store):
 @pytest.fixture
 def unrendered(monkeypatch):
     """Figures are built but saved as empty files. Rendering is most of a small sweep's time."""
-    monkeypatch.setattr(Figure, "savefig", lambda _, path, **options: Path(path).touch())
+    monkeypatch.setattr(
+        Figure, "savefig", lambda _, file, **options: isinstance(file, Path) and file.touch()
+    )
 
 
 @pytest.fixture(scope="session")

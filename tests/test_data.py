@@ -1,9 +1,11 @@
 import gzip
 import hashlib
+import os
 import shutil
 import struct
 import tarfile
 import threading
+import time
 import zlib
 from contextlib import contextmanager
 from functools import partial
@@ -311,3 +313,18 @@ def test_damagenets_layout_and_framing(real_data, store):
     assert source.label == "725"
     # DAmageNet's budget is a tenth of the range; a wrong filter or offset gives over 100 levels.
     assert np.abs(twin.pixels(framing).astype(int) - source.picture.pixels(framing)).max() <= 26
+
+
+def test_an_unchanged_file_is_not_read_again_and_a_changed_one_is(tmp_path, monkeypatch):
+    monkeypatch.setattr("bitexp.data.pictures._SETTLED_NANOSECONDS", 0)
+    path, store = tmp_path / "a.bmp", Store.at()
+    Image.new("L", (4, 4), 0).save(path)
+    first, facts = check_pictures([path], store), path.stat()
+    with monkeypatch.context() as patch:
+        patch.setattr(type(path), "read_bytes", None)
+        assert check_pictures([path], store) == first
+    time.sleep(0.02)
+    # The same size, and the same time of modification.
+    Image.new("L", (4, 4), 255).save(path)
+    os.utime(path, ns=(facts.st_atime_ns, facts.st_mtime_ns))
+    assert check_pictures([path], store)[0].digest != first[0].digest

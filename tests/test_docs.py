@@ -1,6 +1,7 @@
 """The manual's examples and commands, run on small stand-ins for their data."""
 
 import doctest
+import os
 import re
 import shlex
 import subprocess
@@ -51,6 +52,7 @@ def test_python_examples_run(client, page, capsys):
         exec("\n".join(blocks(page, "python")), {"__name__": "example"})
     finally:
         mlflow.set_experiment(experiment_id="0")
+        del os.environ["MLFLOW_EXPERIMENT_ID"]
     printed = capsys.readouterr().out.splitlines()
     assert printed and all(line in page.read_text() for line in printed if line.startswith("| "))
 

@@ -23,10 +23,17 @@ def test_the_run_tree_the_study_and_the_report(client, quick, tmp_path):
     sweep = client.get_run(run_id)
     assert sweep.info.status == "FINISHED" and sweep.data.params["rates"] == "0,0.1"
     assert {"digest.data", "version.torch", "claim.h_c_falls"} <= set(sweep.data.tags)
-    assert {
-        "tests/robustness/rate_0.1/p_holm",
-        "spearman/control_h_c_robustness_within/low",
-    } <= set(sweep.data.metrics)
+    assert "trials" not in sweep.data.params and len(sweep.data.metrics) < 30
+    tests, links = (
+        pd.read_csv(artifact(client, run_id, f"{n}.csv")) for n in ("tests", "correlations")
+    )
+    assert tests.query("metric == 'robustness' and trial == 'rate 0.1'")["p_holm"].notna().all()
+    links = links.query("x == 'h_c' and y == 'robustness' and scope == 'within'").set_index(
+        "control"
+    )
+    assert links["low"][True] < links["value"][True] < links["high"][True]
+    headline = sweep.data.metrics["spearman/h_c_robustness_within/value"]
+    assert links["value"][False] == pytest.approx(headline)
     assert table["effective_rate"].tolist() == pytest.approx([0, 0.19])
     assert (
         table[[*MEASURES, *(f"control_{m}" for m in MEASURES), "smearing_shuffled"]]
@@ -146,7 +153,10 @@ def test_described_protocol_and_tests_along_weight_decay(client, quick):
     assert table["smearing"].equals(table["smearing_pairwise"]) and table["effective_rate"][
         0
     ] == pytest.approx(0.2)
-    assert "tests/robustness/weight_decay_0/p" in client.get_run(run_id).data.metrics
+    assert set(pd.read_csv(artifact(client, run_id, "tests.csv"))["trial"]) == {"weight_decay 0"}
+    curves = {"robustness_by_rate", "robustness_by_weight_decay"}
+    assert curves < set(client.get_run(run_id).data.metrics)
+    assert all(run.info.run_name.endswith(" described") for run in runs(client, "network"))
 
 
 def test_a_search_validates_resumes_and_tests_its_winner_once(client, quick, tmp_path):
@@ -167,6 +177,6 @@ def test_a_search_validates_resumes_and_tests_its_winner_once(client, quick, tmp
         and study.best_value == table["h_c"][:7].min()
     )
     assert client.get_run(run_id).data.metrics["winner_h_c"] == table["h_c"].iloc[-1]
-    assert {"history.png", "importance.png"} <= {
+    assert {"objective.png", "history.png", "importance.png"} <= {
         path.name for path in artifact(client, run_id, "figures").iterdir()
     }

@@ -14,12 +14,15 @@ from support import artifact, cached, command, flags, running, runs, wait_until
 
 import bitexp
 from bitexp.cli import main
+from bitexp.experiments.dropout_jobs import TrainAndScore
 from bitexp.pipeline.steps import Pipeline
 from bitexp.store import Store
 from bitexp.tracking.location import Location
 
 # The real program, but saving its networks every few milliseconds instead of seconds.
+# A job in the background would inherit an ignored Ctrl-C.
 EAGER = (
+    "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
     "import bitexp.experiments.dropout_jobs as t; t.CHECKPOINT_SECONDS = 0.05; "
     "import bitexp.cli; raise SystemExit(bitexp.cli.main())"
 )
@@ -67,21 +70,38 @@ def test_a_sweep_stopped_at_several_points_resumes_to_the_same_table(client, qui
     pd.testing.assert_frame_equal(numbers(table), numbers(undisturbed))
 
 
-def test_two_identical_commands_at_once_make_one_store_and_one_set_of_runs(quick, tmp_path):
-    launch = command("bitexp", "dropout", *flags(quick))
-    with running(launch) as first, running(launch) as second:
-        assert (first.wait(), second.wait()) == (0, 0)
+def test_commands_at_once_make_one_store_and_log_each_run_once(quick):
+    launch = command("bitexp", "dropout", *flags(quick | {"replicates": 6}))
+    other = [*launch, "--objective", "h_c"]
+    with running(launch) as first, running(launch) as twin, running(other) as third:
+        assert (first.wait(), twin.wait(), third.wait()) == (0, 0, 0)
     client = Location.current().open()
-    assert [len(runs(client, level)) for level in ("sweep", "trial", "network")] == [2, 2, 4]
-    assert (
-        len(
-            {
-                artifact(client, run.info.run_id, "results.csv").read_text()
-                for run in runs(client, "sweep")
-            }
-        )
-        == 1
-    )
+    assert [len(runs(client, level)) for level in ("sweep", "trial", "network")] == [3, 2, 12]
+    tables = (artifact(client, run.info.run_id, "results.csv") for run in runs(client, "sweep"))
+    assert len({table.read_text() for table in tables}) == 1
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_that_lands_in_a_finaliser_stops_the_sweep(
+    client, quick, monkeypatch, number, status
+):
+    class Finalised:
+        def __del__(self):
+            signal.raise_signal(number)
+
+    def unending(*_):
+        Finalised()
+        wait_until(lambda: False, 5)
+
+    monkeypatch.setattr(TrainAndScore, "run", unending)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        found = main(["dropout", *flags(quick)])
+    except SystemExit as stop:
+        found = stop.code
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert found == status and runs(client, "sweep")[0].info.status == "KILLED"
 
 
 @pytest.mark.usefixtures("unrendered")

@@ -55,6 +55,7 @@ def test_the_evaluator_in_both_formats_equals_the_plain_functions(
         "svm_auroc",
         "noise_flagged",
     } <= set(exported)
+    assert client.get_run(run_id).data.params["bitexp.k"] == str(OPTIONS.get("k", 1000))
     figures = {path.stem for path in artifact(client, run_id, "bitexp/figures").glob("*.png")}
     assert figures >= {"robustness", "fiedler", "detection", "smearing", "h_c", "selected_bits"}
     assert exported["robustness"] == pytest.approx(
@@ -269,5 +270,24 @@ def test_the_callback_logs_and_changes_nothing(client, pixels, digits, data):
         torch.testing.assert_close(train(callback), train(), rtol=0, atol=0)
     history = client.get_metric_history(run.info.run_id, "bitexp/h_c")
     assert [(m.step, m.value) for m in history] == [
-        (4 * epoch, callback.records[epoch].metrics["h_c"]) for epoch in (1, 2)
+        (4 * epoch - 1, callback.records[epoch].metrics["h_c"]) for epoch in (1, 2)
     ]
+
+
+@pytest.mark.usefixtures("unrendered")
+def test_an_export_is_evaluated_on_a_gpu_host_and_twice_in_one_run(client, cnn, data, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DEFAULT_PREDICTION_DEVICE", "cuda")
+    images, labels = np.asarray(data[0][:60]), data[1][:60]
+    with mlflow.start_run(experiment_id=client.create_experiment("twice")) as run:
+        uri = mlflow.pytorch.log_model(cnn, input_example=images[:2], pip_requirements=[]).model_uri
+        for seed in (1, 2, 1):
+            mlflow.models.evaluate(
+                uri,
+                images.reshape(60, -1),
+                targets=labels,
+                model_type="bitexp",
+                model_config={"device": "cpu"},
+                evaluator_config={"measures": "accuracy", "seed": seed},
+            )
+    seeds = {k: v for k, v in client.get_run(run.info.run_id).data.params.items() if "seed" in k}
+    assert seeds == {"bitexp.seed": "1", "bitexp_2.seed": "2"}

@@ -1,5 +1,6 @@
 import os
 import tomllib
+import typing
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT
 
+import bitexp
 from bitexp import InputError
 from bitexp.cli.parser import parse
 from bitexp.errors import redact
@@ -155,3 +157,10 @@ def test_the_store_takes_only_whole_entries_and_clears_only_its_own(tmp_path):
     (tmp_path / "thesis.tex").touch()
     store.clear()
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+@pytest.mark.parametrize("kind", list(EXPERIMENTS))
+def test_editors_see_every_setting_of_a_sweep(kind):
+    function = bitexp.training_sweep if kind == "train" else getattr(bitexp, f"{kind}_sweep")
+    (declared,) = typing.get_args(typing.get_type_hints(function)["settings"])
+    assert set(declared.__annotations__) == {"config", *EXPERIMENTS[kind].settings.model_fields}

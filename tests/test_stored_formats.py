@@ -2,10 +2,8 @@
 
 import io
 import json
-import sqlite3
 import tarfile
 from collections import Counter
-from contextlib import closing
 from pathlib import Path
 
 import mlflow
@@ -24,21 +22,7 @@ import bitexp
 from bitexp.cli import main
 
 ARCHIVE = Path(__file__).parent / "fixtures" / "format-1.tar.xz"
-WRITTEN_UNDER = "/tmp/bitexp-format-1"
 KINDS = ["dropout", "fiedler", "detect"]
-
-
-def relocate(folder):
-    """Rewrites the paths that the store holds, and brings it to this MLflow's schema."""
-    with closing(sqlite3.connect(folder / "mlflow.db")) as database, database:
-        for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
-            database.execute(
-                f"UPDATE {table} SET {column} = replace({column}, ?, ?)",
-                (f"file://{WRITTEN_UNDER}", folder.as_uri()),
-            )
-    for record in folder.rglob("record.json"):
-        record.write_text(record.read_text().replace(WRITTEN_UNDER, folder.as_posix()))
-    mlflow.db.commands.main(["upgrade", f"sqlite:///{folder}/mlflow.db"], standalone_mode=False)
 
 
 @pytest.fixture
@@ -46,7 +30,10 @@ def sweeps(tmp_path):
     """Unpacks the store as the test's own, and gives each sweep's run id, study and trials."""
     with tarfile.open(ARCHIVE) as archive:
         archive.extractall(tmp_path, filter="data")
-    relocate(tmp_path)
+    mlflow.db.commands.main(["upgrade", f"sqlite:///{tmp_path}/mlflow.db"], standalone_mode=False)
+    # It was written in another folder, and any command of bitexp makes it follow.
+    with pytest.raises(bitexp.InputError, match="cannot find the run"):
+        bitexp.redraw_report("0")
     return json.loads((tmp_path / "expected" / "sweeps.json").read_text())
 
 

@@ -1,8 +1,9 @@
-"""A store with two sweeps of each kind and 1,300 networks, read back and seen in a browser."""
+"""A store with failed and reused trials and 1,300 networks, read back and seen in a browser."""
 
 import os
 import shutil
 import subprocess
+import warnings
 from pathlib import Path
 
 import mlflow
@@ -10,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from support import artifact, command, free_port, running, write_idx_set
+from support import artifact, command, free_port, running, runs, write_idx_set
 
 import bitexp
 
@@ -32,17 +33,21 @@ def sweeps(tmp_path_factory, empty_store, small_model, photos):
     images = np.random.default_rng(0).integers(256, size=(24, 2, 2))
     tiny = {"data": write_idx_set(folder / "tiny", images, np.arange(24) % 3, 12), "quiet": True}
     tiny |= {"widths": 2, "epochs": 1, "fgsm_epsilons": 0}
-    pictures = small_model | {"data": photos, "images_per_class": 10}
-    with pytest.MonkeyPatch.context() as patch:
+    (side := folder / "digits" / "val").parent.mkdir()
+    side.symlink_to(photos)
+    pictures = small_model | {"data": side, "images_per_class": 10}
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
         patch.setenv("MLFLOW_TRACKING_URI", uri)
         patch.setenv("BITEXP_CACHE", str(folder / "cache"))
         results = {
-            "fiedler": [bitexp.fiedler_sweep(**pictures, groups="tench,52", k=k) for k in (8, 9)],
-            "detect": [
-                bitexp.detect_sweep(**pictures, attacks="fgsm", epsilons=0.3, k=k) for k in (8, 9)
+            # The second has two curves, and reuses the first's trials.
+            "fiedler": [
+                bitexp.fiedler_sweep(**pictures, groups="tench,52", k=k) for k in (8, "8,9")
             ],
+            "detect": [bitexp.detect_sweep(**pictures, attacks="fgsm", epsilons=0.3, k=8)],
             "dropout": [
-                bitexp.dropout_sweep(**tiny, rates="0,0.1", replicates=2),
+                # Its second trial diverges.
+                bitexp.dropout_sweep(**tiny, rates=0, weight_decays="0,1e300", replicates=2),
                 bitexp.dropout_sweep(**tiny, replicates=100),
             ],
         }
@@ -62,43 +67,98 @@ def test_1300_networks_are_logged_and_read_back(run_ids):
     assert Path("again/networks.csv").read_text() == logged.read_text()
 
 
-@pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
-def test_sweeps_compare_and_reports_render_in_the_mlflow_ui(run_ids):
-    shots = Path(os.environ.get("BITEXP_SCREENSHOTS", "."))
+def test_every_run_says_what_it_found_and_links_to_a_report(run_ids):
+    client = mlflow.MlflowClient()
+    every = [run for level in ("sweep", "trial", "network") for run in runs(client, level)]
+    assert {run.info.status for run in every} == {"FINISHED", "FAILED"}
+    for run in every:
+        finding, links = run.data.tags["mlflow.note.content"].split("\n\n")
+        assert finding.endswith(".") and "[Report](" in links
+        assert finding.startswith("Failed: ") == (run.info.status == "FAILED")
+    assert (
+        client.get_run(run_ids["detect"][0]).inputs.dataset_inputs[0].dataset.name == "digits/val"
+    )
+
+
+@pytest.fixture(scope="module")
+def browser(sweeps):
+    """A page of 1280 px, and the link that `bitexp ui` prints."""
+    if not CHROMIUM:
+        pytest.skip("Chromium is not installed")
+    launch, store = (
+        command("bitexp", "ui", "--port", free_port()),
+        {"MLFLOW_TRACKING_URI": sweeps[0]},
+    )
     with (
-        running(command("bitexp", "ui", "--port", free_port()), stdout=subprocess.PIPE) as server,
+        running(launch, stdout=subprocess.PIPE, env=os.environ | store) as server,
         sync_playwright() as playwright,
     ):
-        link = server.stdout.readline().strip()
-        page = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE).new_page(
-            viewport={"width": 1600, "height": 1000}
-        )
+        chromium = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
+        page = chromium.new_context(viewport={"width": 1280, "height": 800}).new_page()
         expect.set_options(timeout=30_000)
-        page.goto(link)
-        expect(page.get_by_text("6 matching runs")).to_be_visible()
-        for kind, ids in run_ids.items():
-            for run_id in ids:
-                expect(page.get_by_role("link", name=f"{kind} {run_id[:4]}")).to_be_in_viewport()
-        for run_id in run_ids["dropout"]:
-            row = page.get_by_role("row").filter(has_text=f"dropout {run_id[:4]}")
-            row.get_by_role("checkbox", name="row selection").check()
-        page.screenshot(path=shots / "sweeps.png")
-        page.get_by_role("button", name="Compare", exact=True).click()
-        expect(page.get_by_text("Comparing 2 Runs")).to_be_visible()
+        yield page, server.stdout.readline().strip()
 
-        home = link.partition("?")[0]
-        for kind, chart in (("dropout", "robustness_by_rate"), ("fiedler", "accuracy_by_layer")):
-            page.goto(f"{home}/{run_ids[kind][1]}/model-metrics?workflowType=machine_learning")
-            page.get_by_placeholder("Search metric charts").fill(chart)
-            expect(page.get_by_role("heading", name=chart, exact=True)).to_be_visible()
-            expect(page.locator(".scatterlayer .js-line").first).to_be_attached()
-            page.screenshot(path=shots / f"{chart}.png")
-        for kind, ids in run_ids.items():
-            page.goto(f"{home}/{ids[1]}/artifacts/report.html?workflowType=machine_learning")
-            report = page.frame_locator("iframe")
-            expect(report.locator("h1")).to_contain_text(f"{kind} {ids[1][:4]}")
-            expect(report.locator("img").last).to_have_js_property("complete", True)
-            assert report.locator("img").evaluate_all(
-                "all => all.every(img => img.naturalWidth > 0)"
-            )
-            page.screenshot(path=shots / f"{kind}.png")
+
+def screenshot(page, name):
+    page.screenshot(path=Path(os.environ.get("BITEXP_SCREENSHOTS", "."), f"{name}.png"))
+
+
+def visit(browser, run_id, place=""):
+    page, link = browser
+    page.goto(f"{link.partition('?')[0]}/{run_id}{place}?workflowType=machine_learning")
+    return page
+
+
+def test_reports_open_with_their_findings_and_hide_no_column(run_ids, browser):
+    for kind, ids in run_ids.items():
+        page = visit(browser, ids[-1], "/artifacts/report.html")
+        report = page.frame_locator("iframe")
+        expect(report.locator("h1")).to_contain_text(f"{kind} {ids[-1][:4]}")
+        finding = mlflow.get_run(ids[-1]).data.tags["bitexp.finding"]
+        expect(report.locator("h1 + ul li").first).to_have_text(finding)
+        expect(report.locator("ul + h2 + p + img")).to_be_attached()
+        expect(report.locator("img").last).to_have_js_property("complete", True)
+        assert report.locator("img").evaluate_all("all => all.every(img => img.naturalWidth > 0)")
+        hidden = "all => all.filter(e => e.scrollWidth > e.clientWidth).map(e => e.innerText)"
+        assert report.locator("html, .table").evaluate_all(hidden) == []
+        assert [
+            name
+            for name in report.locator("th").all_inner_texts()
+            if "_" in name.replace("H_c", "")
+        ] == []
+        screenshot(page, kind)
+
+
+def test_the_list_gives_each_sweeps_finding_and_compare_keeps_both_curves(run_ids, browser):
+    page, link = browser
+    page.goto(link)
+    expect(page.get_by_text("5 matching runs")).to_be_visible()
+    for kind, ids in run_ids.items():
+        for run_id in ids:
+            expect(page.get_by_role("link", name=f"{kind} {run_id[:4]}")).to_be_in_viewport()
+            finding = mlflow.get_run(run_id).data.tags["bitexp.finding"]
+            expect(page.get_by_text(finding).first).to_be_in_viewport()
+    for run_id in run_ids["fiedler"]:
+        row = page.get_by_role("row").filter(has_text=f"fiedler {run_id[:4]}")
+        row.get_by_role("checkbox", name="row selection").check()
+    screenshot(page, "sweeps")
+    page.get_by_role("button", name="Compare", exact=True).click()
+    expect(page.get_by_text("Comparing 2 Runs")).to_be_visible()
+    page.get_by_role("link", name="accuracy_by_layer", exact=True).click()
+    expect(page.locator(".scatterlayer .js-line")).to_have_count(2)
+    screenshot(page, "compare")
+
+
+def test_descriptions_lead_to_the_best_trial_and_its_networks(run_ids, browser):
+    def follow(page, name):
+        page.goto(page.get_by_role("link", name=name, exact=True).evaluate("link => link.href"))
+
+    sweep = mlflow.get_run(run_ids["dropout"][0])
+    page = visit(browser, sweep.info.run_id)
+    expect(page.get_by_role("link", name="Best trial")).to_be_visible()
+    follow(page, "Best trial")
+    expect(page.get_by_role("heading", name="rate=0 width=2", exact=True)).to_be_visible()
+    assert sweep.data.tags["bitexp.best_trial"] in page.url
+    follow(page, "Networks")
+    expect(page.get_by_text("100 matching runs")).to_be_visible()
+    screenshot(page, "networks")

@@ -8,6 +8,7 @@ from sklearn.svm import LinearSVC
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
+from bitexp.autologging import NO_AUTOLOGGING
 from bitexp.bits.packed import Bits
 from bitexp.bits.selection import select_bits
 from bitexp.errors import InputError
@@ -42,7 +43,8 @@ class BitDetector(ClassifierMixin, BaseEstimator):
         y = column_or_1d(y, warn=True)
         check_classification_targets(y)
         self.columns_ = select_bits(bits, y, min(self.k, bits.size))
-        svm = linear_svm(self.C, self.class_weight).fit(bits.take(self.columns_).to_array(), y)
+        with NO_AUTOLOGGING:
+            svm = linear_svm(self.C, self.class_weight).fit(bits.take(self.columns_).to_array(), y)
         self.classes_, self.coef_, self.intercept_ = svm.classes_, svm.coef_, svm.intercept_
         return self
 

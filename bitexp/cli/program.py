@@ -4,28 +4,27 @@ import os
 import signal
 import sys
 from contextlib import suppress
-from typing import Any
 
 from bitexp.cli import commands
 from bitexp.cli.parser import parse
 from bitexp.errors import InputError, one_line
+from bitexp.interruptions import never_swallowed, terminate
 from bitexp.registry import EXPERIMENTS
+from bitexp.tracking.environment import BRIEF_MLFLOW
 
 _ENVIRONMENT_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    # MLflow's own default waits four minutes for a server that is not there.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",
 }
 
 
+@BRIEF_MLFLOW
+@never_swallowed()
 def main(arguments: list[str] | None = None) -> int:
     """Runs a command, and returns its exit status: 2 for bad input, and 1 for a failure."""
     for name, value in _ENVIRONMENT_DEFAULTS.items():
         os.environ.setdefault(name, value)
-    previous = signal.signal(signal.SIGTERM, _terminate)
+    previous = signal.signal(signal.SIGTERM, terminate)
     try:
         values = parse(sys.argv[1:] if arguments is None else arguments)
         if values.pop("launched", False):
@@ -46,12 +45,6 @@ def main(arguments: list[str] | None = None) -> int:
     finally:
         signal.signal(signal.SIGTERM, previous)
     return 0
-
-
-def _terminate(number: int, _: Any) -> None:
-    # A second signal must not cut short the closing of the runs.
-    signal.signal(number, signal.SIG_IGN)
-    raise SystemExit(128 + number)
 
 
 def _enter_callers_folder() -> None:

@@ -109,10 +109,11 @@ class Dropout(Replicated):
         return [Stage("training", "networks", jobs, disk)]
 
     def run_params(self, point: Point) -> Point:
-        """The swept values, the effective rate and the seed."""
+        """The swept values, the effective rate, the seed and the protocol."""
         swept = {name: value for name, value in point.items() if name != "replicates"}
         effective_rate = self._plan(point, 0).effective_rate
-        return swept | {"effective_rate": effective_rate, "seed": self.settings.seed}
+        fixed = {"seed": self.settings.seed, "protocol": self.settings.protocol}
+        return swept | {"effective_rate": effective_rate} | fixed
 
     def learning_notes(self, networks: list[Record]) -> list[str]:
         """Those that did not meet the stop rule, and those that have not learnt."""

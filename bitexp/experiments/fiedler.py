@@ -21,6 +21,7 @@ from bitexp.settings.images import FiedlerSettings
 from bitexp.settings.values import brief
 from bitexp.store import Store, make_key
 
+_MOST_GROUPS_NAMED = 4
 _MOST_PARTITIONS_SHOWN = 6
 
 
@@ -73,6 +74,8 @@ class Fiedler(Experiment):
                 )
         titles = tuple(dict.fromkeys(name for name, _ in comparisons))
         what = titles[0][:60] if len(titles) == 1 else f"{len(titles)} comparisons"
+        if len(titles) == 1 and len(parsed[0]) > _MOST_GROUPS_NAMED:
+            what = f"{len(parsed[0])} groups"
         models = list(checkpoints.models.values())
         return cls(
             store=store,

@@ -96,7 +96,8 @@ class Replicated(Experiment):
                 network = Record(key=key, metrics={"failed": 1.0}, tags={FAILURE_TAG: reason})
             else:
                 network = self.network(point, number)
-            network.name = f"{name} #{number}"
+            # The digest tells apart networks that differ only in a setting that is not swept.
+            network.name = f"{family[:4]} {name} #{number} {params.get('protocol', '')}".rstrip()
             network.params = params | {"replicate": number}
             states = {
                 "finished": convergence.has_finished(network),

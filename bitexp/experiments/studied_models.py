@@ -13,6 +13,7 @@ from bitexp.errors import InputError, redact
 from bitexp.experiments.base import Axis
 from bitexp.models import zoo
 from bitexp.models.layers import Tap
+from bitexp.models.mlflow_models import download_to
 from bitexp.models.spec import ModelSpec, Preprocessing
 from bitexp.models.subject import Subject
 from bitexp.pipeline.image_stores import CachedImageStore
@@ -104,6 +105,9 @@ def study_model(
 ) -> StudiedModel:
     """Loads a model, and refuses one that cannot take the images."""
     spec = ModelSpec.of(model, weights, preprocessing, uuid.uuid4().hex)
+    if settings.scheduler and zoo.is_mlflow_model(spec.name) and not zoo.is_model_folder(spec.name):
+        # A worker would look the URI up in a store of its own.
+        spec = replace(spec, folder=str(download_to(spec.name, store.downloads)))
     loaded = spec.load()
     framing, subject = loaded.framing, loaded.subject
     if framing and as_damagenet:

@@ -1,15 +1,15 @@
 """Both papers' questions, asked of any PyTorch classifier."""
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 from torch import Tensor, nn
 
 from bitexp.analysis.labels import output_positions
+from bitexp.autologging import NO_AUTOLOGGING
 from bitexp.data.held_set import HeldSet, with_each_image
 from bitexp.data.labelled import Source, load_pixels, pictures_of
 from bitexp.data.randomness import own_randomness
@@ -17,49 +17,14 @@ from bitexp.data.scaling import Scaling
 from bitexp.data.sides import split_data
 from bitexp.data.streams import open_stream
 from bitexp.errors import InputError, NotApplicableError
-from bitexp.functions.streaming import FOLD_FROM, Channels, scaling_of, with_own_preprocessing
+from bitexp.functions.streaming import FOLD_FROM, scaling_of, with_own_preprocessing
 from bitexp.measures.analysis import Analysis
 from bitexp.models.subject import Subject
 from bitexp.pipeline.image_stores import MemoryImageStore
 from bitexp.pipeline.steps import Pipeline
 from bitexp.records import Record
-from bitexp.settings.attacks import SearchPrecision
-from bitexp.settings.detectors import Features
-from bitexp.settings.measures import AnalysisOptions, Laplacian
-
-
-class AnalysisKeywords(TypedDict, total=False):
-    """The fields of ``AnalysisOptions``, as editors and type checkers see them."""
-
-    measures: str | list[str]
-    class_names: Any
-    attacks: str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
-    pgd_steps: int
-    apgd_steps: int
-    cw_rounds: int
-    cw_steps: int
-    ddn_steps: int
-    search_precision: SearchPrecision
-    epsilons: Any
-    groups: Any
-    class_pairs: int | None
-    layers: Any
-    k: int
-    features: Features
-    negatives: Literal["clean+harmless", "clean+noise", "clean"]
-    threshold: Literal["calibrated", "paper"]
-    false_positive_rate: float
-    laplacian: Laplacian
-    relay_layer: str | int
-    units: int
-    seed: int
-    input_shape: tuple[int, ...]
-    pixel_range: tuple[float, float]
-    mean: Channels
-    std: Channels
-    test_rows: Any
-    images_per_class: int
-    images_at_once: int
+from bitexp.settings.keywords import AnalysisKeywords
+from bitexp.settings.measures import AnalysisOptions
 
 
 def analyse_model(
@@ -135,6 +100,7 @@ class Examples:
         analysis.check()
         return analysis
 
+    @NO_AUTOLOGGING
     def analyse(self, model: Any) -> Record:
         """Every measure of a model."""
         record = self.analysis(model).run()

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from bitexp.models.host import Shared
+from bitexp.contexts import Shared
 
 # Just under the largest block that glibc will ever take from its heap.
 _BLOCK_BYTES = 31 * 2**20

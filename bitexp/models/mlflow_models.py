@@ -3,6 +3,7 @@
 import builtins
 import re
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -11,6 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from filelock import FileLock
+
+from bitexp.errors import InputError, one_line, redact
 from bitexp.models.published import Published, digest_code
 from bitexp.store import digest, digest_bytes
 
@@ -36,6 +40,22 @@ def from_mlflow(uri: str) -> Published:
     saved = [_digest_files(folder / flavour["model_data"]), _digest_files(code_folder)]
     # A pickle can also name classes that were not saved with it.
     return Published(network, None, None, None, None, digest(saved, digest_code(network)))
+
+
+def download_to(uri: str, downloads: Path) -> Path:
+    """Fetches a model into a folder that is named by its content, and returns that folder."""
+    import mlflow.artifacts
+
+    downloads.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=downloads) as scratch:
+        (place := Path(scratch, "model")).mkdir()
+        try:
+            fetched = Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(place)))
+        except Exception as error:
+            raise InputError(f"cannot fetch {redact(uri)} ({one_line(error)})") from None
+        folder = downloads / f"model-{digest(_digest_files(fetched))}"
+        with FileLock(downloads / "models.lock"):
+            return folder if folder.exists() else fetched.rename(folder)
 
 
 def _digest_files(folder: Path) -> dict[str, str]:

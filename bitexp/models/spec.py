@@ -44,7 +44,8 @@ class ModelSpec:
     """A model's name, or a live ``module`` and a name to show for it.
 
     ``sweep`` is new for each sweep, so that a changed file or module is read anew. With
-    ``is_verified``, the caller checks the weights against a digest.
+    ``is_verified``, the caller checks the weights against a digest. ``folder`` holds the model if
+    it has been fetched already, as for workers that cannot reach the driver's store.
     """
 
     name: str
@@ -53,6 +54,7 @@ class ModelSpec:
     sweep: str = ""
     module: nn.Module | None = field(default=None, compare=False, repr=False)
     is_verified: bool = False
+    folder: str | None = None
 
     @classmethod
     def of(
@@ -122,7 +124,7 @@ def _load(spec: ModelSpec) -> LoadedModel:
 
 def _published(spec: ModelSpec) -> Published:
     if spec.module is None:
-        return zoo.fetch(spec.name, spec.weights, is_verified=spec.is_verified)
+        return zoo.fetch(spec.folder or spec.name, spec.weights, is_verified=spec.is_verified)
     module = spec.module
     if spec.weights:
         module = copy_of(module)

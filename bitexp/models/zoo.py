@@ -17,6 +17,7 @@ from torch import nn
 
 from bitexp.data.framing import Framing
 from bitexp.errors import InputError, one_line, redact
+from bitexp.models.digits_cnn import DIGITS_CNN, digits_cnn
 from bitexp.models.hugging_face import describe_transformers, from_transformers
 from bitexp.models.mlflow_models import from_mlflow, is_mlflow_model
 from bitexp.models.published import Published, digest_code
@@ -85,6 +86,8 @@ def _silence() -> Iterator[None]:
 def _from_source(name: str, weights: Weights | None) -> Published:
     if is_mlflow_model(name):
         return _with_weights(from_mlflow(name), weights)
+    if name == DIGITS_CNN:
+        return _with_weights(digits_cnn(), weights)
     from huggingface_hub import hf_hub_download
     from torchvision import models
 

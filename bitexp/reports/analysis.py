@@ -14,10 +14,29 @@ from bitexp.reports.detect import roc_curves
 from bitexp.reports.document import Report, Section
 from bitexp.reports.drawing import curve, legend, matrix, panels
 from bitexp.reports.dropout_figures import association
+from bitexp.reports.headings import attack_label, values_sentence
 from bitexp.reports.origins import bit_maps, misassigned_sections
 from bitexp.settings.attacks import ATTACKS
 from bitexp.settings.measures import MEASURES, robustness_metric
 
+HEADLINE = (
+    *("accuracy", "robustness", "pgd_robustness", "fiedler_accuracy", "probe_accuracy"),
+    *("svm_auroc", "smearing", "h_c"),
+)
+# The metrics that each finding gives.
+_FINDINGS: tuple[tuple[str, ...], ...] = (
+    (
+        "accuracy",
+        "robustness",
+        "pgd_robustness",
+        "apgd_robustness",
+        "ddn_median_l2",
+        "cw_median_l2",
+    ),
+    ("fiedler_accuracy", "fiedler_chance_accuracy", "probe_accuracy"),
+    ("svm_auroc", "latent_auroc", "noise_flagged"),
+    ("smearing", "smearing_shuffled", "h_c"),
+)
 _LAYER_CURVES = {
     "test": "fiedler_accuracy",
     "training": "fiedler_train_accuracy",
@@ -33,11 +52,6 @@ def _figure(draw: Callable[[Axes, Record], None], record: Record) -> Callable[[]
         return whole
 
     return figure
-
-
-def attack_label(attack: str) -> str:
-    """A built-in attack's initials, or a function's name as it is."""
-    return attack.upper() if attack in ATTACKS else attack
 
 
 def attacks_with_curves(record: Record) -> list[str]:
@@ -107,15 +121,15 @@ def separation_section(record: Record) -> Section:
 
 def detection_section(record: Record) -> Section:
     """The ROC curves of the detector and its baselines."""
-    text = "Read it beside noise_flagged: harmless noise is easy to detect too."
+    text = "Read it beside the share of noise twins flagged: harmless noise is easy to detect too."
     return Section("detection", "Detection of FGSM", text, _figure(roc_curves, record))
 
 
 def smearing_section(record: Record) -> Section:
     """The relay matrix."""
     text = (
-        "Smearing compares only at equal image, class and node counts; smearing_shuffled is what "
-        "meaningless labels give."
+        "Smearing compares only at equal image, class and node counts. Read it beside its value "
+        "with shuffled labels."
     )
     draw = _figure(lambda axes, each: association(axes, each.arrays["relay_matrix"]), record)
     return Section("smearing", "Relay information", text, draw)
@@ -150,4 +164,6 @@ def analysis_report(record: Record) -> Report:
         sections.append(
             Section(title, title, table=[{"name": k, "value": v} for k, v in values.items()])
         )
-    return Report(record, sections, files=dict(record.tables))
+    measured = [names for names in _FINDINGS if record.metrics.keys() & set(names)]
+    findings = [values_sentence(record, names) for names in measured or [tuple(record.metrics)]]
+    return Report(record, sections, files=dict(record.tables), findings=findings)

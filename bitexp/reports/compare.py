@@ -9,27 +9,20 @@ from matplotlib.figure import Figure
 
 from bitexp.records import Record, SimilarityRow, Table
 from bitexp.reports.analysis import (
-    attack_label,
+    HEADLINE,
     attacks_with_curves,
     attacks_with_distances,
     layer_curves,
 )
 from bitexp.reports.document import Report, Section
 from bitexp.reports.drawing import curve, matrix, panels, plain_panel, wrapped
+from bitexp.reports.headings import attack_label, heading, sentence, values_sentence
 from bitexp.reports.origins import bit_maps, misassigned_sections
+from bitexp.reports.tables import cell
 from bitexp.settings.measures import robustness_metric
 
-_HEADINGS = {
-    "accuracy": "accuracy",
-    "robustness": "FGSM robustness",
-    "pgd_robustness": "PGD robustness",
-    "fiedler_accuracy": "Fiedler accuracy",
-    "probe_accuracy": "probe accuracy",
-    "svm_auroc": "detection AUROC",
-    "smearing": "smearing",
-    "h_c": "H_c",
-}
-HEADLINE = tuple(_HEADINGS)
+__all__ = ["HEADLINE", "finding", "report", "trial_figure"]
+
 _MOST_HEAT_MAPS = 21
 
 
@@ -51,7 +44,7 @@ def report(sweep: Record) -> Report:
             "models",
             "The models side by side",
             "Robustness is the mean accuracy over the epsilons. Fiedler and probe accuracy are at "
-            "the last layer. An empty cell is a measure that was skipped, as the notes above say.",
+            "the last layer. An empty cell is a measure that was skipped, as the notes say.",
             table=_side_by_side(trials),
         )
     )
@@ -80,6 +73,8 @@ def report(sweep: Record) -> Report:
         text = "At each model's last layer; each trial's selected_bits.csv lists them."
         draw = partial(bit_maps, {trial.name: trial for trial in separated})
         result.sections.append(Section("selected_bits", "Where the selected bits lie", text, draw))
+    result.findings = _findings(trials, sweep.params["objective"])
+    result.main = next((section.name for section in result.sections if section.draw), "models")
     result.files["layers"] = [
         {"model": trial.name, **row} for trial in trials for row in trial.tables.get("layers", [])
     ]
@@ -87,24 +82,34 @@ def report(sweep: Record) -> Report:
 
 
 def _side_by_side(trials: list[Record]) -> Table:
-    # The attacks stand after accuracy, and the other headings keep their order.
-    headings = {"accuracy": _HEADINGS["accuracy"]} | _attack_headings(trials) | _HEADINGS
-    measured = [name for name in headings if any(name in trial.metrics for trial in trials)]
-    return [
-        {"model": trial.name} | {headings[name]: trial.metrics.get(name) for name in measured}
-        for trial in trials
-    ]
+    names = _measured(trials)
+    return [{"model": t.name} | {name: t.metrics.get(name) for name in names} for t in trials]
 
 
-def _attack_headings(trials: list[Record]) -> dict[str, str]:
-    headings = {}
+def _measured(trials: list[Record]) -> list[str]:
+    """The main metrics that any model has. The attacks' stand after accuracy."""
+    names = ["accuracy"]
     for trial in trials:
-        for attack in attacks_with_curves(trial):
-            headings[robustness_metric(attack)] = f"{attack_label(attack)} robustness"
+        names += map(robustness_metric, attacks_with_curves(trial))
         for attack in attacks_with_distances(trial):
-            headings[f"{attack}_median_l2"] = f"{attack_label(attack)} median L2"
-            headings[f"{attack}_success"] = f"{attack_label(attack)} success"
-    return headings
+            names += [f"{attack}_median_l2", f"{attack}_success"]
+    return [n for n in dict.fromkeys([*names, *HEADLINE]) if any(n in t.metrics for t in trials)]
+
+
+def finding(trial: Record) -> str:
+    """The model's main measures."""
+    return values_sentence(trial, _measured([trial]))
+
+
+def _findings(trials: list[Record], objective: str) -> list[str]:
+    """Each measure's range over the models, the objective's first."""
+    found = []
+    for name in sorted(_measured(trials), key=lambda name: name != objective):
+        ranked = sorted((t.metrics[name], t.name) for t in trials if name in t.metrics)
+        if ranked[0][0] < ranked[-1][0]:
+            low, high = (f"{cell(value)} ({model})" for value, model in (ranked[0], ranked[-1]))
+            found.append(sentence(f"{heading(name)} runs from {low} to {high}"))
+    return found or [finding(trials[0])]
 
 
 def _curve_panels(
@@ -151,7 +156,7 @@ def _heat_maps(rows: list[SimilarityRow]) -> Figure:
     figure, axes = panels(min(len(pairs), _MOST_HEAT_MAPS), 3, (3.7, 3.2))
     for each, ((first, second), cells) in zip(axes, pairs.items(), strict=False):
         down, across = (list(dict.fromkeys(c[k] for c in cells)) for k in ("layer_a", "layer_b"))  # type: ignore[literal-required]
-        values = np.array([cell["cka"] for cell in cells], float).reshape(len(down), len(across))
+        values = np.array([row["cka"] for row in cells], float).reshape(len(down), len(across))
         # One scale for all pairs, so that their colours compare.
         matrix(each, values, "CKA", vmin=min(least, 0.99), vmax=1, origin="lower", aspect="auto")
         for axis, layers in ((each.yaxis, down), (each.xaxis, across)):

@@ -6,20 +6,24 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from bitexp.detection.methods import BASELINES
 from bitexp.records import Record, Table
 from bitexp.reports import detect_tables as tables
+from bitexp.reports.detect_findings import finding, findings
 from bitexp.reports.document import Report, Section
 from bitexp.reports.drawing import legend, line_style, matrix, panels, plain_panel, rdm, wrapped
 from bitexp.reports.origins import bit_maps
 from bitexp.reports.tables import label_of, split_by, varying
+
+__all__ = ["HEADLINE", "finding", "report", "roc_curves", "trial_figure"]
 
 HEADLINE = (
     *("attack_success", "svm_caught", "adaptive_evasion_rate", "svm_accuracy", "svm_auroc"),
     *("latent_auroc", "noise_flagged", "clean_flagged"),
 )
 _MEASURES = {
-    "accuracy": ("table2", "Table 2. Accuracy"),
-    "auroc": ("table3", "Table 3. AUROC"),
+    "accuracy": ("table2", "Accuracy (the paper's table 2)"),
+    "auroc": ("table3", "AUROC (the paper's table 3)"),
     "aupr": ("", "Area under the precision-recall curve"),
     "tpr_at_5": ("", "True-positive rate at 5% false positives"),
 }
@@ -27,7 +31,7 @@ _CONTROL = (
     *("attack_success", "noise_success", "median_l2", "train_pairs", "test_pairs"),
     *("latent_noise_flagged", "evasion_rate"),
 )
-_MOST_DRAWN = 12
+_MOST_DRAWN, _MOST_ROWS = 12, 30
 
 
 def roc_curves(axes: Axes, trial: Record) -> None:
@@ -59,7 +63,8 @@ def report(sweep: Record) -> Report:
     for name in HEADLINE:
         if values := [trial.metrics[name] for trial in trials if name in trial.metrics]:
             result.summary.metrics[name] = float(np.mean(values))
-    result.sections = _findings(sweep, labelled)
+    result.findings, result.main = findings(trials), "overview"
+    result.sections = _results(labelled)
     for measure, (file, title) in _MEASURES.items():
         table = tables.by_condition(split_by(trials, layered), measure)
         text = "With 95% bootstrap intervals over source images."
@@ -81,20 +86,28 @@ def report(sweep: Record) -> Report:
     return result
 
 
-def _findings(sweep: Record, labelled: dict[str, Record]) -> list[Section]:
+def _results(labelled: dict[str, Record]) -> list[Section]:
     adaptive = (
         "An attack that knows the detector evades when it fools the model and is not flagged. "
         "It has the trial's largest epsilon."
         if any("adaptive_images" in trial.metrics for trial in labelled.values())
         else "No attack here knows the detector; expect one that does (--adaptive) to beat it."
     )
+    fitted = {label: trial for label, trial in labelled.items() if "svm_auroc" in trial.metrics}
     sections = [
+        Section(
+            "overview",
+            "Each detector beside its baselines and its control",
+            "A noise twin is an attack's own perturbation with random signs. A detector that flags "
+            "those detects perturbation, not attacks.",
+            partial(_overview, dict(list(fitted.items())[:_MOST_ROWS])) if fitted else None,
+        ),
         Section(
             "flagged",
             "What each detector flags",
             f"Shares of the test images at its threshold, with 95% intervals. {adaptive}",
             table=tables.flagged(labelled),
-        )
+        ),
     ]
     for number, (label, trial) in enumerate(labelled.items(), 1):
         if trial.params["attack"] == "all" and "flagged" in trial.tables:
@@ -115,13 +128,7 @@ def _findings(sweep: Record, labelled: dict[str, Record]) -> list[Section]:
             "difference in AUROC.",
             table=tables.verdicts(labelled),
         ),
-        Section(
-            "control",
-            "The attacks",
-            "A noise twin is an attack's own perturbation with random signs. A detector that flags "
-            "those detects perturbation, not attacks.",
-            table=control,
-        ),
+        Section("control", "The attacks", table=control),
     ]
 
 
@@ -136,7 +143,7 @@ def _figures(drawn: dict[str, Record], labelled: dict[str, Record]) -> list[Sect
             for label, trial in labelled.items()
             if "rdm_bits" in trial.arrays
         ]
-        title = "Figure 4. RDMs of bits and of the latent embedding"
+        title = "Distances by bits and by the embedding (the paper's figure 4)"
         text, draw = "Test images, at the largest k.", partial(_rdm_pairs, with_rdms)
         sections.append(Section("figure4_rdms", title, text, draw, correlations))
     if located := {label: t for label, t in drawn.items() if "selected_bits" in t.tables}:
@@ -144,6 +151,37 @@ def _figures(drawn: dict[str, Record], labelled: dict[str, Record]) -> list[Sect
         draw = partial(bit_maps, located)
         sections.append(Section("selected_bits", "Where the selected bits lie", text, draw))
     return sections
+
+
+def _overview(trials: dict[str, Record]) -> Figure:
+    """A row for each trial: its AUROC among the baselines', and what it flags."""
+    others = [
+        name for name, method in BASELINES.items() if name != "latent" and not method.is_ablation
+    ]
+    marks = (
+        {
+            "bits": ["svm_auroc"],
+            "embedding": ["latent_auroc"],
+            "best other": [f"{name}_auroc" for name in others],
+        },
+        {"attacks": ["svm_caught"], "noise twins": ["noise_flagged"], "clean": ["clean_flagged"]},
+    )
+    figure, axes = panels(2, size=(3.6, 1.3 + 0.35 * len(trials)), sharey=True)
+    for each, series, label in zip(axes, marks, ("AUROC", "share flagged"), strict=True):
+        for index, (name, metrics) in enumerate(series.items()):
+            values = [
+                max((t.metrics[m] for m in metrics if m in t.metrics), default=np.nan)
+                for t in trials.values()
+            ]
+            style = line_style(index, linestyle="", markersize=6)
+            each.plot(values, np.arange(len(trials)) + 0.15 * (index - 1), label=name, **style)
+        each.set(xlabel=label, ylim=(len(trials) - 0.5, -0.5))
+        each.grid(axis="y", color="0.9")
+        where = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": 3}
+        legend(each, columnspacing=0.6, handletextpad=0, **where)
+    axes[0].set_yticks(range(len(trials)), [wrapped(label, 24) for label in trials])
+    axes[1].set_xlim(-0.03, 1.03)
+    return figure
 
 
 def _roc_grid(trials: dict[str, Record]) -> Figure:

@@ -6,16 +6,10 @@ from bitexp.records import NOT_ENOUGH_DATA, Record, Table
 from bitexp.reports.tables import interval
 
 TITLES = {OURS: "bits"} | {name: method.title for name, method in BASELINES.items()}
-_FLAGGED = {
-    "svm_caught": "attacks caught",
-    "adaptive_evasion_rate": "adaptive attack evades",
-    "clean_flagged": "clean",
-    "unseen_classes_flagged": "unseen classes",
-    "noise_flagged": "noise twins",
-    "random_noise_flagged": "noise",
-    "blur_flagged": "blur",
-    "jpeg_flagged": "JPEG",
-}
+_FLAGGED = (
+    *("svm_caught", "adaptive_evasion_rate", "noise_flagged", "clean_flagged"),
+    *("unseen_classes_flagged", "random_noise_flagged", "blur_flagged", "jpeg_flagged"),
+)
 
 
 def _estimate(trial: Record, name: str) -> str:
@@ -28,7 +22,7 @@ def flagged(trials: dict[str, Record]) -> Table:
     """A row for each trial: what it catches, and its false alarms."""
     shown = [name for name in _FLAGGED if any(name in t.metrics for t in trials.values())]
     return [
-        {"condition": label} | {_FLAGGED[name]: _estimate(trial, name) for name in shown}
+        {"condition": label} | {name: _estimate(trial, name) for name in shown}
         for label, trial in trials.items()
     ]
 

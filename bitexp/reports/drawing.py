@@ -24,6 +24,8 @@ STYLE = {
     # A class may be named $x$.
     "text.parse_math": False,
 }
+# Values that span this factor are drawn on a log scale.
+WIDE_RANGE = 20
 # Okabe and Ito's palette for colour-blind readers.
 _COLOURS = ("#000000", "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")

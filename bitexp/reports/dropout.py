@@ -9,9 +9,9 @@ from bitexp.reports.claims import claims
 from bitexp.reports.document import Report, Section
 from bitexp.reports.networks import Layout
 from bitexp.reports.replicate_figures import trends, trial_figure
-from bitexp.reports.replicates import BANDS, replicates_report, shown
+from bitexp.reports.replicates import BANDS, finding, replicates_report, shown
 
-__all__ = ["HEADLINE", "report", "trial_figure"]
+__all__ = ["HEADLINE", "finding", "report", "trial_figure"]
 
 HEADLINE = (
     *("effective_rate", "accuracy", "robustness", "strong_robustness", "smearing", "h_c"),
@@ -34,7 +34,8 @@ def report(sweep: Record) -> Report:
         ]
     )
     judged = Section("claims", "The paper's claims", counted, table=_claims(layout, verdicts))
-    result = replicates_report(sweep, layout, [judged, *_figures(sweep, layout)])
+    curves = {"rate": Layout.of(sweep.children, "rate"), layout.axis: layout}
+    result = replicates_report(sweep, layout, [judged, *_figures(sweep, layout)], curves)
     result.summary.absorb(verdicts)
     result.files["claims"] = [
         {"claim": claim.statement, "control": bool(prefix), "effect": claim.effect}
@@ -56,7 +57,7 @@ def _figures(sweep: Record, layout: Layout) -> list[Section]:
             "robustness" if layout.has("robustness") else "control_robustness",
             Section(
                 "figure5_robustness",
-                f"Figure 5. Robustness against {by}",
+                f"Robustness against {by} (the paper's figure 5)",
                 f"{BANDS} Longer training lowers robustness by itself, so read the control "
                 "beside the stop rule.",
                 partial(figures.robustness, layout),
@@ -75,7 +76,7 @@ def _figures(sweep: Record, layout: Layout) -> list[Section]:
             "robustness",
             Section(
                 "figure4_accuracy",
-                f"Figure 4. Accuracy, robustness and smearing against {by}",
+                f"Accuracy, robustness and smearing against {by} (the paper's figure 4)",
                 "",
                 partial(figures.accuracy, layout),
             ),
@@ -84,7 +85,7 @@ def _figures(sweep: Record, layout: Layout) -> list[Section]:
             "robustness",
             Section(
                 "figure6_classes",
-                "Figure 6. Accuracy of each class",
+                "Accuracy of each class (the paper's figure 6)",
                 "",
                 partial(figures.class_accuracy, layout, classes),
             ),
@@ -93,9 +94,9 @@ def _figures(sweep: Record, layout: Layout) -> list[Section]:
             "smearing",
             Section(
                 "figure7_smearing",
-                "Figure 7. Smearing",
+                "Smearing (the paper's figure 7)",
                 "Each dot is a network. Smearing compares only at equal image, class and node "
-                "counts; see smearing_shuffled in the means for what meaningless labels give.",
+                "counts; the table of means has what shuffled labels give.",
                 partial(figures.measure, layout, "smearing", [("smearing", "robustness")]),
             ),
         ),
@@ -103,7 +104,7 @@ def _figures(sweep: Record, layout: Layout) -> list[Section]:
             "h_c",
             Section(
                 "figure8_h_c",
-                "Figure 8. H_c",
+                "H_c (the paper's figure 8)",
                 "High H_c means that the classes rely on the same weights.",
                 partial(
                     figures.measure, layout, "h_c", [("h_c", "robustness"), ("smearing", "h_c")]
@@ -115,7 +116,7 @@ def _figures(sweep: Record, layout: Layout) -> list[Section]:
     sections.append(
         Section(
             "figure2_fgsm",
-            "Figure 2. FGSM",
+            "FGSM (the paper's figure 2)",
             "",
             partial(figures.fgsm, layout, sweep.arrays["fgsm_example"]),
         )
@@ -125,7 +126,7 @@ def _figures(sweep: Record, layout: Layout) -> list[Section]:
         sections.append(
             Section(
                 "figure1b_3c_modules",
-                "Figures 1B and 3C. Functional modules",
+                "Functional modules (the paper's figures 1B and 3C)",
                 f"One network of {first.name}.",
                 draw,
             )
@@ -141,6 +142,4 @@ def _claims(layout: Layout, summary: Record) -> Table:
             label = prefix.replace("_", " ")
             row[f"{label}estimate"] = shown(claim.estimate) if claim.estimate else ""
             row[f"{label}verdict"] = summary.tags[f"claim.{prefix}{claim.name}"] = claim.verdict
-            if claim.estimate:
-                summary.metrics |= finite(claim.estimate._asdict(), f"claims/{prefix}{claim.name}/")
     return list(rows.values())

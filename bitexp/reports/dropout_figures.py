@@ -23,10 +23,10 @@ def modules(trial: Record, classes: np.ndarray) -> Figure:
     """Figures 1B and 3C: one network's relay matrix and greedy removal."""
     figure, (left, right) = panels(2, size=(4.6, 3))
     association(left, trial.arrays["relay_matrix"], classes)
-    left.set_title("1B  Functional association matrix")
+    left.set_title("Functional association matrix")
     for index, values in enumerate(trial.arrays["relay_values"][:4]):
         curve(right, np.arange(len(values))[::-1], values, index, f"class {classes[index]}")
-    right.set(xlabel="nodes that remain", ylabel="information (bits)", title="3C  Greedy removal")
+    right.set(xlabel="nodes that remain", ylabel="information (bits)", title="Greedy removal")
     legend(right)
     return figure
 

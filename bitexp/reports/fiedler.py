@@ -1,5 +1,6 @@
 """The report of a Fiedler sweep."""
 
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
@@ -9,6 +10,7 @@ from matplotlib.figure import Figure
 from bitexp.records import Record, Table
 from bitexp.reports.document import Report, Section
 from bitexp.reports.drawing import curve, panels, plain_panel, rdm, wrapped
+from bitexp.reports.headings import sentence, values_sentence
 from bitexp.reports.origins import bit_maps, misassigned_sections
 from bitexp.reports.tables import split_by, varying
 
@@ -41,25 +43,58 @@ def trial_figure(trial: Record) -> Figure:
     return figure
 
 
+def finding(trial: Record) -> str:
+    """The trial's accuracy beside chance."""
+    if "fiedler_accuracy" not in trial.metrics:
+        return values_sentence(trial, ())
+    return (
+        f"At layer {trial.params['layer']}, the partition puts {_accuracy(trial)} of test images "
+        f"in their own group; chance is {trial.metrics['fiedler_chance_accuracy']:.0%}."
+    )
+
+
+def _by_layer(trials: list[Record], metric: str) -> dict[int, float]:
+    """The mean over the series at each layer, in order."""
+    values = defaultdict(list)
+    for trial in trials:
+        if metric in trial.metrics:
+            values[trial.params["layer"]].append(trial.metrics[metric])
+    return {layer: float(np.mean(values[layer])) for layer in sorted(values)}
+
+
+def _findings(trials: list[Record], series: int) -> list[str]:
+    accuracy, probe = (_by_layer(trials, name) for name in ("fiedler_accuracy", "probe_accuracy"))
+    if not accuracy:
+        return [finding(trials[0])]
+    first, last, best = min(accuracy), max(accuracy), max(accuracy, key=accuracy.__getitem__)
+    text = f"is {accuracy[last]:.0%} at layer {last}"
+    if first != last:
+        text = f"goes from {accuracy[first]:.0%} at layer {first} to {text.removeprefix('is ')}"
+    chance = _by_layer(trials, "fiedler_chance_accuracy")[last]
+    what = f"mean accuracy of {series} partitions" if series > 1 else "the partition's accuracy"
+    found = [sentence(f"{what} {text}; chance is {chance:.0%}")]
+    if accuracy[best] > accuracy[last]:
+        found.append(f"It is highest at layer {best}, with {accuracy[best]:.0%}.")
+    if last in probe:
+        found.append(f"A probe that is given the labels reaches {probe[last]:.0%} at layer {last}.")
+    return found
+
+
 def report(sweep: Record) -> Report:
     """Accuracy by layer, the misassigned pictures, and the paper's RDMs."""
     trials, result = sweep.children, Report(sweep)
     series = split_by(trials, varying(trials, _SERIES) or ["comparison"])
     drawn = dict(list(series.items())[:_MOST_DRAWN])
-    for number, each in enumerate(series.values(), 1):
-        name = "accuracy_by_layer" + (f"/{number}" if len(series) > 1 else "")
-        result.summary.histories[name] = [
-            (t.params["layer"], t.metrics["fiedler_accuracy"])
-            for t in each
-            if "fiedler_accuracy" in t.metrics
-        ]
+    result.findings, result.main = _findings(trials, len(series)), "figure2_accuracy"
+    for name, metric in (("accuracy", "fiedler_accuracy"), ("probe_accuracy", "probe_accuracy")):
+        result.summary.histories[f"{name}_by_layer"] = list(_by_layer(trials, metric).items())
     for name in ("fiedler_accuracy", "probe_accuracy"):
         if last := [each[-1].metrics[name] for each in series.values() if name in each[-1].metrics]:
             result.summary.metrics[name] = float(np.mean(last))
     result.sections = [
         Section(
             "figure2_accuracy",
-            "Figure 2. Accuracy against layer",
+            "Accuracy against layer (the paper's figure 2)",
             "Bits are selected on the training images alone. Clusters are matched to groups by "
             "the best assignment, so chance (grey) lies above one over the number of groups. "
             "Where the probe is far above the partition, the bits do separate the groups and the "
@@ -68,14 +103,14 @@ def report(sweep: Record) -> Report:
         ),
         Section(
             "table1",
-            "Table 1. Accuracy by layer, in percent",
-            "Series are numbered as in the metric accuracy_by_layer.",
+            "Accuracy by layer, in percent (the paper's table 1)",
             table=_accuracy_table(series),
+            labels=2,
         ),
         *misassigned_sections(sweep),
         Section(
             "figure3_rdms",
-            "Figure 3. RDMs at the last layer",
+            "Distances between images at the last layer (the paper's figure 3)",
             "Test images, ordered by group.",
             partial(_last_rdms, drawn),
         ),
@@ -88,7 +123,7 @@ def report(sweep: Record) -> Report:
         *(
             Section(
                 f"figure1_rdms_{number}",
-                f"Figure 1. RDMs of every layer: {label}",
+                f"Distances at every layer (the paper's figure 1): {wrapped(label, 60)}",
                 "Each panel has its own scale, from dark (alike) to light.",
                 partial(_rdm_grid, each),
             )

@@ -10,6 +10,7 @@ from bitexp.analysis.pareto import pareto_front
 from bitexp.records import NOT_ENOUGH_DATA, Record
 from bitexp.reports.document import Report, Section
 from bitexp.reports.drawing import legend, line_style, panels
+from bitexp.reports.headings import heading, joined
 from bitexp.settings.objectives import Objective, objectives_of
 
 
@@ -41,11 +42,16 @@ def add_front(report: Report) -> None:
         else "They were chosen on the test data, which flatters them."
     )
     draw = partial(_figure, objectives, trials, front, tested)
-    section = Section("front", "Pareto front", text, draw, rows)
+    shown = [{" ".join(map(heading, name.split())): v for name, v in row.items()} for row in rows]
+    section = Section("front", "Pareto front", text, draw, shown)
     if not front:
         section = Section("front", "Pareto front", f"{NOT_ENOUGH_DATA}: no trial has them all.")
     report.sections.insert(0, section)
     report.files["front"] = rows
+    if front:
+        names = joined(heading(objective.metric) for objective in objectives)
+        finding = f"The Pareto front of {names} holds {len(front)} of {len(trials)} trials."
+        report.findings, report.main = [finding, *report.findings], "front"
 
 
 def _figure(
@@ -65,6 +71,6 @@ def _figure(
             points = [(r.metrics[x], r.metrics[y]) for r in records if {x, y} <= set(r.metrics)]
             if points:
                 axes.plot(*np.transpose(points), label=label, **style)
-        axes.set(xlabel=x, ylabel=y)
+        axes.set(xlabel=heading(x), ylabel=heading(y))
     legend(all_axes[0])
     return figure

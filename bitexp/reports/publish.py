@@ -1,43 +1,37 @@
 """From records to the files of a run: figures, CSV tables and one self-contained page."""
 
-import base64
-import warnings
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import textwrap
+from collections.abc import Mapping
 from importlib import import_module
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import jinja2
-from matplotlib import style
-
-from bitexp.errors import listing
-from bitexp.records import Record, Table
+from bitexp.records import FAILURE_TAG, FINDING_TAG, Record, Table
 from bitexp.registry import EXPERIMENTS
 from bitexp.reports.document import Report, Section
-from bitexp.reports.drawing import STYLE
+from bitexp.reports.figure_files import Drawn, draw_figures, house_style, write_figures
 from bitexp.reports.front import add_front
+from bitexp.reports.headings import sentence
+from bitexp.reports.page import page_html, trial_notes
 from bitexp.reports.results import places_on_front, results_table
-from bitexp.reports.tables import as_csv, as_text, cell, columns_of, varying
+from bitexp.reports.tables import as_csv, as_text, columns_of, varying
 from bitexp.settings.objectives import objectives_of
 from bitexp.settings.values import show
 
-_DPI = 150
-_CONSOLE_ROWS, _CONSOLE_NOTES = 40, 10
+_CONSOLE_ROWS, _CONSOLE_NOTES, _LONGEST_NOTE, _LONGEST_VALUE = 40, 10, 300, 60
 
 
 def _reporter(kind: str) -> Any:
-    """A module with ``HEADLINE`` metrics, ``trial_figure(trial)`` and ``report(sweep)``."""
+    """A module with ``HEADLINE``, ``finding(trial)``, ``trial_figure(trial)`` and ``report``."""
     return import_module(EXPERIMENTS[kind].reporter)
 
 
-@contextmanager
-def _drawing() -> Iterator[None]:
-    with style.context(["default", STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        yield
+def add_findings(kind: str, trial: Record) -> None:
+    """Gives a trial and each of its networks a sentence on what it found."""
+    for record in (trial, *trial.children):
+        failure = record.tags.get(FAILURE_TAG)
+        found = sentence(f"failed: {failure}") if failure else _reporter(kind).finding(record)
+        record.tags[FINDING_TAG] = found
 
 
 def _write_tables(tables: Mapping[str, Any], folder: Path) -> None:
@@ -49,16 +43,21 @@ def _write_tables(tables: Mapping[str, Any], folder: Path) -> None:
 def write_trial(kind: str, trial: Record, folder: Path) -> None:
     """Writes a trial's tables and its figure."""
     _write_tables(trial.tables, folder)
-    with _drawing():
+    with house_style():
         if figure := _reporter(kind).trial_figure(trial):
             figure.savefig(folder / "figure.png", dpi=100, pil_kwargs={"compress_level": 1})
+
+
+def _labels(sweep: Record) -> list[str]:
+    """The parameters that tell the trials apart."""
+    names = columns_of([trial.params for trial in sweep.children])
+    return varying(sweep.children, names) or names
 
 
 def _headline(sweep: Record) -> Table:
     trials, objectives = sweep.children, [each.metric for each in objectives_of(sweep.params)]
     metrics = dict.fromkeys([*_reporter(sweep.tags["bitexp.experiment"]).HEADLINE, *objectives])
-    names = columns_of([trial.params for trial in trials])
-    shown = varying(trials, names) or names
+    shown = _labels(sweep)
     searched = sweep.params["sampler"] != "grid"
     return [
         {name: _parameter(trial.params.get(name)) for name in shown}
@@ -70,34 +69,32 @@ def _headline(sweep: Record) -> Table:
 
 
 def _parameter(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) and len(show(value)) > 8 else show(value)
-
-
-def _trial_notes(sweep: Record) -> list[str]:
-    names = defaultdict(list)
-    for trial in sweep.children:
-        for note in trial.notes:
-            names[note].append(trial.name)
-    return [f"{note} ({listing(trials)})" for note, trials in names.items()]
+    if isinstance(value, float) and len(show(value)) > 8:
+        return f"{value:.4g}"
+    text = show(value)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."
 
 
 def console_summary(sweep: Record) -> str:
-    """The headline table and the trials' notes, as text."""
+    """The headline table, the trials' notes and the finding, as text."""
     table = _headline(sweep)
     more = [f"and {len(table) - _CONSOLE_ROWS} rows before these, in results.csv"] * (
         len(table) > _CONSOLE_ROWS
     )
-    notes = _trial_notes(sweep)
+    notes = [
+        textwrap.shorten(note, _LONGEST_NOTE, placeholder="...") for note in trial_notes(sweep)
+    ]
     if (unshown := len(notes) - _CONSOLE_NOTES) > 1:
         notes[_CONSOLE_NOTES:] = [f"and {unshown} more notes, in the report"]
-    return "\n".join([as_text(table[-_CONSOLE_ROWS:]), *more, *notes])
+    return "\n".join([as_text(table[-_CONSOLE_ROWS:]), *more, *notes, "", sweep.tags[FINDING_TAG]])
 
 
 def write_analysis(record: Record, folder: Path) -> None:
     """Writes the report on one model."""
     from bitexp.reports.analysis import analysis_report
 
-    write_report(analysis_report(record), folder)
+    report = analysis_report(record)
+    write_report(report, draw_figures(report.sections), folder)
 
 
 def build_report(sweep: Record) -> Report:
@@ -112,47 +109,21 @@ def build_report(sweep: Record) -> Report:
         add_front(report)
     for trial in sweep.children:
         trial.notes += report.trial_notes.get(trial.name, [])
+    report.summary.tags[FINDING_TAG] = report.findings[0]
     facts = sweep.params | {
         k: v for k, v in sweep.tags.items() if k.startswith(("version.", "digest."))
     }
+    text = "results.csv holds every metric."
     report.sections += [
-        Section("trials", "Trials", "results.csv holds every metric.", table=_headline(sweep)),
+        Section("trials", "Trials", text, table=_headline(sweep), labels=len(_labels(sweep))),
         Section("settings", "Settings", table=[{"name": k, "value": v} for k, v in facts.items()]),
     ]
     report.files["results"] = results_table(sweep)
     return report
 
 
-def write_figures(sections: list[Section], folder: Path) -> dict[str, dict[str, Any]]:
-    """Saves each figure as PNG and PDF, and returns what the page needs to show it."""
-    images = {}
-    (folder / "figures").mkdir(exist_ok=True)
-    with _drawing():
-        for section in sections:
-            if section.draw:
-                figure, path = section.draw(), folder / "figures" / f"{section.name}.png"
-                figure.savefig(path, dpi=_DPI)
-                figure.set_layout_engine(None)
-                figure.savefig(path.with_suffix(".pdf"), dpi=_DPI)
-                data = base64.b64encode(path.read_bytes()).decode()
-                images[section.name] = {"data": data, "width": round(figure.get_figwidth() * 100)}
-    return images
-
-
-def write_report(report: Report, folder: Path) -> None:
+def write_report(report: Report, figures: dict[str, Drawn], folder: Path) -> None:
     """Writes the tables, the figures and the page that holds them."""
     _write_tables(report.files, folder)
-    source = files("bitexp.reports").joinpath("page.html").read_text(encoding="utf-8")
-    page = (
-        jinja2.Environment(autoescape=True, trim_blocks=True)
-        .from_string(source)
-        .render(
-            sweep=report.sweep,
-            notes=[*report.sweep.notes, *_trial_notes(report.sweep)],
-            sections=report.sections,
-            images=write_figures(report.sections, folder),
-            cell=cell,
-            columns_of=columns_of,
-        )
-    )
-    (folder / "report.html").write_text(page, "utf-8", "backslashreplace")
+    write_figures(figures, folder / "figures")
+    (folder / "report.html").write_text(page_html(report, figures), "utf-8", "backslashreplace")

@@ -6,23 +6,23 @@ from matplotlib.figure import Figure
 
 from bitexp.analysis.convergence import CONTROL
 from bitexp.records import Record
-from bitexp.reports.drawing import curve, legend, line_style, panels, plain_panel, wrapped
+from bitexp.reports.drawing import (
+    WIDE_RANGE,
+    curve,
+    legend,
+    line_style,
+    panels,
+    plain_panel,
+    wrapped,
+)
+from bitexp.reports.headings import heading
 from bitexp.reports.networks import Layout, against_first, sample, values_of
 from bitexp.reports.statistics import mean_interval, spearman
 from bitexp.settings.values import show
 
-_NAMES = {
-    "robustness": "FGSM robustness",
-    "strong_robustness": "robustness, strong attack",
-    "h_c": "H_c",
-}
-# Values that span this factor are drawn on a log scale.
-_WIDE_RANGE = 20
-
 
 def _name(metric: str) -> str:
-    metric = metric.removeprefix(CONTROL)
-    return _NAMES.get(metric, metric)
+    return heading(metric.removeprefix(CONTROL))
 
 
 def trial_figure(trial: Record) -> Figure | None:
@@ -59,7 +59,7 @@ def label_axis(axes: Axes, layout: Layout, *, effective: bool = True) -> None:
         axes.set_xticks(places, [wrapped(show(value), 14) for value in values])
         return
     values, least = sorted(values), min((value for value in values if value > 0), default=np.inf)
-    if values[0] >= 0 and values[-1] >= _WIDE_RANGE * least:
+    if values[0] >= 0 and values[-1] >= WIDE_RANGE * least:
         axes.set_xscale("symlog", linthresh=least)
         ticks = values[:: -(-len(values) // 7)]
         axes.set_xticks(ticks, map(show, ticks))

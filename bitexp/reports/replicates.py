@@ -1,12 +1,16 @@
 """The statistics of any sweep whose trials are replicate networks."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from bitexp.analysis.convergence import CONTROL, has_converged
 from bitexp.records import FAILURE_TAG, NOT_ENOUGH_DATA, Record, Table, finite
 from bitexp.reports.document import Report, Section
 from bitexp.reports.gains import CHANGES, gains
+from bitexp.reports.headings import heading, values_sentence
 from bitexp.reports.networks import Layout, against_first, only_learnt, sample, values_of
+from bitexp.reports.replicate_findings import MEASURES, findings
 from bitexp.reports.statistics import Estimate, mean_interval, spearman
 from bitexp.reports.tables import cell, interval, label_of
 from bitexp.settings.values import show
@@ -23,40 +27,62 @@ _PAIRS = (
 _EXTRAS = ("effective_rate", "epochs", "smearing_shuffled", "zero_gradient")
 
 
+def finding(record: Record) -> str:
+    """The measures of a network, or their means over a trial's."""
+    return values_sentence(record, MEASURES)
+
+
 def shown(estimate: Estimate | None) -> str:
     """An estimate with its interval, or the reason that there is none."""
     return interval(*estimate[:3]) if estimate else NOT_ENOUGH_DATA
 
 
-def replicates_report(sweep: Record, layout: Layout, own: list[Section]) -> Report:
-    """An experiment's own sections, and then the gains, means, tests and correlations."""
-    result, networks = Report(sweep, list(own)), layout.networks
+def replicates_report(
+    sweep: Record, layout: Layout, own: list[Section], curves: Mapping[str, Layout]
+) -> Report:
+    """An experiment's own sections, and then the gains, means, tests and correlations.
+
+    Each metric is logged along each of the ``curves``, as ``<metric>_by_<its name>``.
+    """
+    main = next((section.name for section in own if section.draw), "means")
+    result, networks = (
+        Report(sweep, list(own), findings=findings(layout), main=main),
+        layout.networks,
+    )
     summary = result.summary
     metrics = [p + name for p in layout.prefixes for name in _MEASURES if layout.has(p + name)]
     converged = sum(map(has_converged, networks))
     summary.metrics |= {"networks": len(networks), "converged": converged / len(networks)}
     for metric in metrics:
         summary.metrics[metric] = float(values_of(layout.trials, metric).mean())
-        summary.histories[f"{metric}_by_{layout.axis}"] = _history(layout, metric)
+        for name, along in curves.items():
+            summary.histories[f"{metric}_by_{name}"] = _history(along, metric)
     _add_gains(result, layout)
-    tests = _tests(layout, metrics, summary)
+    tests, correlations = _tests(layout, metrics), _correlations(layout)
+    summary.metrics |= _headline_correlations(correlations)
     result.sections += [
-        Section("means", "Means", "With 95% t-intervals.", table=_means(layout, metrics)),
+        Section(
+            "means",
+            "Means",
+            "With 95% t-intervals.",
+            table=_means(layout, metrics),
+            labels=len(layout.swept) or 1,
+        ),
         Section(
             "tests",
             f"Tests against the first {layout.title}",
             "Two-sided Mann-Whitney U." if tests else "No setting was swept.",
-            table=tests,
+            table=[row | {"metric": heading(row["metric"])} for row in tests],
         ),
         Section(
             "correlations",
             "Spearman correlations",
             "Pooled values mix in the swept setting and the length of training; values within "
             "trials do not.",
-            table=_correlations(layout, summary),
+            table=_by_pair(correlations),
         ),
     ]
-    result.files["tests"] = tests
+    result.files |= {"tests": tests, "correlations": correlations}
     result.files["networks"] = [
         dict(sorted(network.metrics.items()))
         | {name: value for name, value in trial.params.items() if isinstance(value, str)}
@@ -121,7 +147,7 @@ def _means(layout: Layout, metrics: list[str]) -> Table:
     return rows
 
 
-def _tests(layout: Layout, metrics: list[str], summary: Record) -> Table:
+def _tests(layout: Layout, metrics: list[str]) -> Table:
     rows = []
     for metric in metrics:
         for series in layout.series.values():
@@ -132,28 +158,41 @@ def _tests(layout: Layout, metrics: list[str], summary: Record) -> Table:
                     "difference": shown(test[0] if test else None),
                 }
                 if test:
-                    values = finite({"p": test[0].p, "p_holm": test[1]})
-                    where = "_".join(f"{n}_{layout.position(trial, n):g}" for n in layout.swept)
-                    summary.metrics |= finite(values, f"tests/{metric}/{where.replace('+', '')}/")
-                    row |= values
+                    row |= finite({"p": test[0].p, "p_holm": test[1]})
                 rows.append(row)
     return rows
 
 
-def _correlations(layout: Layout, summary: Record) -> Table:
+def _correlations(layout: Layout) -> Table:
     rows = []
     measured = {name for name in _MEASURES for p in layout.prefixes if layout.has(p + name)}
     for x, y in filter(measured.issuperset, _PAIRS):
-        row = {"pair": f"{x}, {y}"}
         for prefix in layout.prefixes:
             learnt = only_learnt(layout.trials, prefix)
             each = [values_of([trial], prefix + x, prefix + y) for trial in learnt]
             trial_of = np.repeat(range(len(each)), list(map(len, each)))
             for scope, groups in (("pooled", None), ("within", trial_of)):
                 estimate = spearman(np.concatenate(each), groups)
-                row[prefix.replace("_", " ") + scope] = shown(estimate)
-                if estimate:
-                    name = f"spearman/{prefix}{x}_{y}_{scope}/"
-                    summary.metrics |= finite(estimate._asdict(), name)
-        rows.append(row)
+                row = {"x": x, "y": y, "control": prefix == CONTROL, "scope": scope}
+                rows.append(row | (finite(estimate._asdict()) if estimate else {}))
     return rows
+
+
+def _headline_correlations(rows: Table) -> dict[str, float]:
+    """The paper's three, pooled and within trials."""
+    return {
+        f"spearman/{row['x']}_{row['y']}_{row['scope']}/value": row["value"]
+        for row in rows
+        if "value" in row and not row["control"] and row["y"] != "strong_robustness"
+    }
+
+
+def _by_pair(rows: Table) -> Table:
+    table: dict[str, dict] = {}
+    for row in rows:
+        pair = f"{heading(row['x'])}, {heading(row['y'])}"
+        column = {"pooled": "pooled", "within": "within trials"}[row["scope"]]
+        bounds = (row.get(name) for name in ("value", "low", "high"))
+        text = interval(*bounds) if "value" in row else NOT_ENOUGH_DATA
+        table.setdefault(pair, {"pair": pair})[column + ", control" * row["control"]] = text
+    return list(table.values())

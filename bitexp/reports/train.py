@@ -7,9 +7,9 @@ from bitexp.reports import replicate_figures as figures
 from bitexp.reports.document import Report, Section
 from bitexp.reports.networks import Layout
 from bitexp.reports.replicate_figures import trial_figure
-from bitexp.reports.replicates import BANDS, replicates_report
+from bitexp.reports.replicates import BANDS, finding, replicates_report
 
-__all__ = ["HEADLINE", "report", "trial_figure"]
+__all__ = ["HEADLINE", "finding", "report", "trial_figure"]
 
 HEADLINE = ("accuracy", "robustness", "strong_robustness", "smearing", "h_c", "converged")
 
@@ -25,4 +25,4 @@ def report(sweep: Record) -> Report:
         draw = partial(figures.scatters, layout, pairs)
         title = "Robustness against smearing and H_c"
         sections.append(Section("scatter", title, "Each dot is a network.", draw))
-    return replicates_report(sweep, layout, sections)
+    return replicates_report(sweep, layout, sections, {"setting": layout})

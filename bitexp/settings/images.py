@@ -20,7 +20,7 @@ class ModelSettings(PreprocessingSettings):
     """List a model's layers and their sizes."""
 
     model: Model = DEFAULT_MODEL
-    """A timm, torchvision or Hugging Face name, or an MLflow model URI."""
+    """A timm, torchvision or Hugging Face name, an MLflow model URI, or digits-cnn."""
 
     def typed_value(self, name: str) -> str:
         """A live model is shown by its class."""

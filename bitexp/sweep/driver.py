@@ -14,56 +14,84 @@ import optuna
 from filelock import FileLock, Timeout
 
 from bitexp.analysis.pareto import pareto_front
+from bitexp.autologging import NO_AUTOLOGGING
 from bitexp.devices import choose_device
 from bitexp.errors import SweepError, listing, one_line, unknown
 from bitexp.experiments.base import Experiment, Stage
+from bitexp.experiments.replicated import Replicated
+from bitexp.interruptions import never_swallowed
 from bitexp.models.spec import forget_models
 from bitexp.progress import progress_bar
 from bitexp.records import FAILURE_TAG, Point, Record
 from bitexp.registry import EXPERIMENTS
-from bitexp.reports.publish import build_report, write_report, write_trial
+from bitexp.reports.figure_files import cached_figures
+from bitexp.reports.page import overview_html
+from bitexp.reports.publish import add_findings, build_report, write_report, write_trial
 from bitexp.settings.base import SweepSettings
 from bitexp.store import Store
 from bitexp.sweep.executors import Runner, open_runner
 from bitexp.sweep.identity import study_name, sweep_record
 from bitexp.sweep.points import grid, search
 from bitexp.sweep.study import Ledger, open_storage, quiet_optuna
+from bitexp.tracking.environment import BRIEF_MLFLOW
+from bitexp.tracking.location import Location
 from bitexp.tracking.runs import Files
 from bitexp.tracking.tracker import Tracker
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A finished sweep. ``storage`` names its study's storage for a shell command."""
+    """A finished sweep.
+
+    ``storage`` names its study's storage for a shell command, and ``overview`` is HTML.
+    """
 
     sweep: Record
     study: optuna.Study
     storage: str
     tracker: Tracker
+    overview: str
 
 
+@BRIEF_MLFLOW
+@NO_AUTOLOGGING
+@never_swallowed()
 def run_sweep(kind: str, settings: SweepSettings) -> Outcome:
     """Checks the inputs, computes what the cache lacks, and logs every trial and the report."""
     if settings.scheduler is None:
         choose_device(settings.device)
+    store, location = Store.at(settings.cache), Location.current()
+    location.require_writable()
     try:
-        return _run(kind, settings, Store.at(settings.cache))
+        with store.in_use():
+            return _run(kind, settings, store, location)
     finally:
         forget_models()
 
 
-def _run(kind: str, settings: SweepSettings, store: Store) -> Outcome:
+def _run(kind: str, settings: SweepSettings, store: Store, location: Location) -> Outcome:
     experiment: Experiment = resolve_name(EXPERIMENTS[kind].experiment).build(settings, store)
     _check_objectives(experiment, settings)
     points = [] if experiment.validating else grid(experiment)
     name, sweep = study_name(experiment, settings), sweep_record(experiment, settings)
-    with quiet_optuna(), open_runner(store, settings.scheduler, settings.threads) as runner:
-        tracker = Tracker(kind, name, settings.experiment_name)
-        storage, address = open_storage(tracker.location.state)
-        with _locked(tracker.location.state / f"{name}.lock"), tracker.sweep(sweep):
+    with (
+        quiet_optuna(),
+        open_runner(store, settings.scheduler, settings.threads) as runner,
+        location.explaining_a_full_disk(),
+    ):
+        has_networks = isinstance(experiment, Replicated)
+        tracker = Tracker(kind, name, settings.experiment_name, has_networks=has_networks)
+        storage, address = open_storage(location.state)
+        with (
+            _locked(location.state / f"{name}.lock"),
+            tracker.sweep(sweep),
+            # Here too, so that the run records the cause in the same words.
+            location.explaining_a_full_disk(),
+        ):
             ledger = Ledger(storage, name, experiment.axes, settings.all_objectives)
-            _Driver(experiment, settings, runner, tracker, ledger).run(sweep, points)
-    return Outcome(sweep, ledger.study, address, tracker)
+            driver = _Driver(experiment, settings, runner, tracker, ledger)
+            driver.run(sweep, points)
+    return Outcome(sweep, ledger.study, address, tracker, driver.overview)
 
 
 def _check_objectives(experiment: Experiment, settings: SweepSettings) -> None:
@@ -102,6 +130,7 @@ class _Driver:
         self.tracker, self.ledger, self.objectives = tracker, ledger, settings.all_objectives
         self.failed: list[str] = []
         self.first_error: BaseException | None = None
+        self.overview = ""
 
     def run(self, sweep: Record, points: list[Point]) -> None:
         """Scores the points or, without any, searches."""
@@ -208,6 +237,7 @@ class _Driver:
         # MLflow can filter and plot by metrics, but not by parameters.
         record.metrics |= {name: float(v) for name, v in point.items() if not isinstance(v, str)}
         record.tags["bitexp.side"] = "validation" if experiment.validating else "test"
+        add_findings(experiment.kind, record)
         figure = partial(write_trial, experiment.kind, record)
         self.tracker.log_trial(record, figure, *self._own_files(record))
         if enter:
@@ -226,7 +256,9 @@ class _Driver:
             sweep.tags["bitexp.best_trial"] = best.run_id
         report = build_report(sweep)
         sweep.absorb(report.summary)
-        self.tracker.log_summary(sweep, partial(write_report, report), *self._own_files(best))
+        figures = cached_figures(report, self.experiment.store)
+        page, self.overview = partial(write_report, report, figures), overview_html(report, figures)
+        self.tracker.log_summary(sweep, page, *self._own_files(best))
 
     def _own_files(self, trial: Record | None) -> list[Files]:
         writer = EXPERIMENTS[self.experiment.kind].trial_files

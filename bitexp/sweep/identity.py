@@ -29,9 +29,13 @@ def sweep_record(experiment: Experiment, settings: SweepSettings) -> Record:
     versions = {"bitexp": VERSION, "python": platform.python_version()}
     versions |= {name: version(name) for name in _LIBRARIES}
     searching = f"{settings.sampler} " if experiment.validating else ""
+    # A grid has as many trials as points.
+    unused = () if experiment.validating else ("trials",)
     return Record(
         name=searching + experiment.title,
-        params={name: redact(value) for name, value in settings.typed().items()},
+        params={
+            name: redact(value) for name, value in settings.typed().items() if name not in unused
+        },
         tags={f"version.{name}": value for name, value in versions.items()}
         | {f"digest.{name}": value for name, value in experiment.digests.items()},
         notes=list(experiment.notes),

@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from mlflow import MlflowClient
@@ -30,12 +31,19 @@ def log_values(
     client.log_batch(run_id, metrics, params, run_tags, synchronous=True)
 
 
-def log_files(client: MlflowClient, run_id: str, *writers: Files, under: str | None = None) -> None:
-    """Logs whatever the writers put in a folder, in one upload."""
+@contextmanager
+def written(*writers: Files) -> Iterator[Path]:
+    """A temporary folder that holds whatever the writers put in it."""
     with tempfile.TemporaryDirectory() as folder:
         for write in writers:
             write(Path(folder))
-        client.log_artifacts(run_id, folder, under)
+        yield Path(folder)
+
+
+def log_files(client: MlflowClient, run_id: str, *writers: Files, under: str | None = None) -> None:
+    """Logs the writers' files in one upload."""
+    with written(*writers) as folder:
+        client.log_artifacts(run_id, str(folder), under)
 
 
 def search(

@@ -1,10 +1,8 @@
-# The tour's detection of attacks on digits.
+# The tour's two detectors of attacks on digits.
 data: mnist-5k
-images_per_class: 3
-attacks: [fgsm, pgd]
-epsilons: 8/255
-pgd_steps: 5
-k: 1000
-features: selected
-negatives: clean
-threshold: paper
+model: digits-cnn
+images_per_class: 60
+attacks: [fgsm, ddn]
+epsilons: 0.08
+ddn_steps: 10
+k: 200

@@ -1,4 +1,5 @@
-# The tour's partition of digits by ResNet-50's bits.
+# The tour's partition of the ten digits, layer by layer.
 data: mnist-5k
-groups: 0,1
-images_per_class: 30
+model: digits-cnn
+images_per_class: 60
+k: 200

@@ -114,7 +114,8 @@ class DenseForm(Form):
         for plan, group in groups.items():
             if plan not in self._turns:
                 self._turns[plan] = Batches(self._fitting(plan), self.images.device, "network")
-            self._turns[plan].run(partial(self._advance_together, group), len(group), sum)
+            advance = partial(self._advance_together, group)
+            self._turns[plan].run(advance, len(group), lambda _: None)
 
     def _fitting(self, plan: Plan) -> int:
         """How many networks fit in memory at once."""
@@ -122,7 +123,7 @@ class DenseForm(Form):
         room = min(_MOST_BYTES, room_for_a_batch(self.images.device))
         return max(1, room // (values * _BYTES_A_VALUE))
 
-    def _advance_together(self, group: list[Network], turn: slice) -> int:
+    def _advance_together(self, group: list[Network], turn: slice) -> None:
         """No network changes until all the device's work is done, so a turn can be tried again."""
         networks = group[turn]
         plan, count = networks[0].plan, len(self.labels)
@@ -160,7 +161,6 @@ class DenseForm(Form):
         for network, check, (state, loss, outputs_) in zip(networks, checks, results, strict=True):
             network.state = state
             network.finish_epoch(loss, outputs_, self.labels[check.order], count)
-        return len(networks)
 
     @torch.enable_grad()
     def _gradient(
