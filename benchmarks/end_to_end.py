@@ -15,8 +15,8 @@ from benchmarks.networks import photograph_files
 
 HEADER = "| Command | Cold (s) | Cached (s) | Peak private memory (MB) |\n|---|--:|--:|--:|"
 
-EVALUATE = """
-import mlflow, numpy as np, sys, torch
+SMALL_CNN = """
+import numpy as np, sys, torch
 from torch import nn
 from bitexp.data.sources import mnist_5k
 images, labels, _ = mnist_5k()
@@ -29,8 +29,27 @@ for batch in torch.randint(len(x), (100, 64)).numpy():
     adam.zero_grad()
     nn.functional.cross_entropy(model(torch.tensor(x[batch])), torch.tensor(y[batch])).backward()
     adam.step()
+OPTIONS = {"attacks": "fgsm,pgd,apgd,ddn", "features": "stability", "epsilons": "0,0.05,0.1"}
+"""
+FUNCTION = """
+import bitexp
+bitexp.analyse_model(model, x, y, **OPTIONS)
+"""
+CALLBACK = """
+import bitexp, lightning
+class Module(lightning.LightningModule):
+    def training_step(self, rows):
+        return nn.functional.cross_entropy(model(torch.tensor(x[rows])), torch.tensor(y[rows]))
+    def configure_optimizers(self):
+        return adam
+callback = bitexp.BitexpCallback(x, y, model=lambda _: model, **OPTIONS)
+lightning.Trainer(max_epochs=1, callbacks=[callback]).fit(Module(), iter([np.arange(64)]))
+"""
+EVALUATOR = """
+import mlflow
 uri = mlflow.pytorch.log_model(model.eval(), input_example=x[:2], pip_requirements=[]).model_uri
-mlflow.models.evaluate(uri, x.reshape(len(x), -1), targets=y, model_type="bitexp")
+mlflow.models.evaluate(uri, x.reshape(len(x), -1), targets=y, model_type="bitexp",
+                       evaluator_config=OPTIONS, model_config={"device": "cpu"})
 """
 
 
@@ -81,10 +100,6 @@ def cases(options, scratch):
             "dropout --rates 0.1 --widths 10,64 --replicates 5 --epochs 20 --data", options.fashion
         ),
         "dropout, 130 networks, 2 epochs": lambda: bitexp("dropout --epochs 2", *mnist),
-        "dropout, 1,300 networks, 2 epochs": lambda: bitexp(
-            "dropout --epochs 2 --replicates 100", *mnist
-        ),
-        "dropout, 13 rates x 8": lambda: bitexp("dropout --replicates 8", *mnist),
         "fiedler, 260 images": lambda: bitexp("fiedler --data", photos(260)),
         "fiedler, 2,600 images": lambda: bitexp("fiedler --data", photos(2600)),
         "fiedler, 100 JPEGs of 12 megapixels": lambda: bitexp(
@@ -96,8 +111,30 @@ def cases(options, scratch):
         "detect, FGSM, 100 images": lambda: bitexp(fgsm, "--data", photos(100)),
         "detect, the paper's detector, 100 images": lambda: bitexp(papers, photos(100)),
         "detect, the paper's detector, 1,000 images": lambda: bitexp(papers, photos(1000)),
-        "evaluator, small CNN, 500 digits": lambda: ["-c", EVALUATE, "500"],
-        "evaluator, small CNN, 5,000 digits": lambda: ["-c", EVALUATE, "5000"],
+        "detect, both detectors, APGD and DDN, 1,000 digits": lambda: bitexp(
+            "detect --model digits-cnn --data mnist-5k --images-per-class 50 --attacks apgd,ddn "
+            "--epsilons 0.1 --k 200"
+        ),
+        "compare, ResNet-18 and MobileNetV3, 100 images": lambda: bitexp(
+            "compare --models timm/resnet18.a1_in1k,timm/mobilenetv3_small_100.lamb_in1k "
+            "--images-per-class 5 --data",
+            options.photos,
+        ),
+        "train, small CNN, 2 networks": lambda: bitexp(
+            "train --data mnist-5k --replicates 2 --epochs 2 --module",
+            f"{project}/projects/train/small_cnn.py:SmallCnn",
+        ),
+        **{
+            f"{name}, small CNN, {count:,} digits": (
+                lambda code=code, count=count: ["-c", SMALL_CNN + code, str(count)]
+            )
+            for name, code in (
+                ("function", FUNCTION),
+                ("callback", CALLBACK),
+                ("evaluator", EVALUATOR),
+            )
+            for count in (500, 5000)
+        },
     }
 
 

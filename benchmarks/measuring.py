@@ -60,8 +60,8 @@ class Row:
     most_repeats: int | None = None
 
 
-def measure(row: Row, repeats: int) -> list[str]:
-    """A table line for each baseline. Contenders take turns, so that drift hits them alike."""
+def measure(row: Row, repeats: int) -> str:
+    """A table line against the fastest baseline. All take turns, so that drift hits them alike."""
     contenders = [row.ours, *row.baselines]
     row.ours.run()
     answers, memory, times = [], [], [[] for _ in contenders]
@@ -83,10 +83,9 @@ def measure(row: Row, repeats: int) -> list[str]:
                 calls += 1
             own.append((time.perf_counter() - start) / calls / contender.units)
     ours, *others = map(statistics.median, times)
-    return [
-        f"| {row.work}{row.note(ours) if index == 1 else ''} | {baseline.name} | "
-        f"{seconds * 1e3:,.1f} | {ours * 1e3:,.2f} "
-        f"| {seconds / ours:.1f} | {row.target if index == 1 and row.target else ''} "
-        f"| {memory[index]:.0f} / {memory[0]:.0f} |"
-        for index, (baseline, seconds) in enumerate(zip(row.baselines, others, strict=True), 1)
-    ]
+    best = others.index(theirs := min(others))
+    return (
+        f"| {row.work}{row.note(ours)} | {row.baselines[best].name} | {theirs * 1e3:,.1f} "
+        f"| {ours * 1e3:,.2f} | {theirs / ours:.1f} | {row.target or ''} "
+        f"| {memory[best + 1]:.0f} / {memory[0]:.0f} |"
+    )

@@ -1,4 +1,4 @@
-"""Extraction and attack on ResNet-50 and a ViT."""
+"""Extraction and detection on ResNet-50 and a ViT."""
 
 import tempfile
 import time
@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from functools import cache, partial
 from multiprocessing import get_context
 
-import foolbox
 import mlflow
 import numpy as np
 import torch
@@ -18,17 +17,15 @@ from torchvision.transforms import Normalize
 
 import bitexp
 from benchmarks.measuring import Contender, Row
-from bitexp.attacks.linf import PGD
 from bitexp.data.framing import Framing
 from bitexp.data.layout import files_under
 from bitexp.data.pictures import check_pictures, is_image, load_batch
 from bitexp.data.sources import IMAGE_SETS, locate
 from bitexp.models import zoo
-from bitexp.models.allocator import ROOM_FOR_FEATURE_MAPS
+from bitexp.models.onednn import has_kernels_for
 from bitexp.models.spec import ModelSpec
 from bitexp.settings.images import DEFAULT_MODEL
 from bitexp.store import Store
-from bitexp.threads import spans
 
 
 def photograph_files(source):
@@ -64,27 +61,28 @@ def matmul_rate():
 
 @cache
 def plain_model(name):
-    """The network as its library gives it, behind its normalisation."""
+    """The network as its library gives it, behind its normalisation, in its faster memory format."""
     published = zoo.fetch(name, None)
     layers = OrderedDict(scale=Normalize(published.mean, published.std), network=published.network)
-    return torch.nn.Sequential(layers).eval().requires_grad_(False)
+    model = torch.nn.Sequential(layers).eval().requires_grad_(False)
+    return model.to(memory_format=torch.channels_last)
 
 
 @cache
 def workload(source, name):
     """The images, and the modules whose outputs have the signs of the model's default layers."""
-    model, images = plain_model(name), photographs(source, 64 if name == DEFAULT_MODEL else 32)
+    model, images = plain_model(name), photographs(source, 48 if name == DEFAULT_MODEL else 32)
     if name == DEFAULT_MODEL:
         wanted = [path for path, module in model.named_modules() if isinstance(module, Bottleneck)]
-        return model, images, (images / 255).contiguous(), ["network.relu", *wanted]
+        return model, images, images / 255, ["network.relu", *wanted]
     wanted = [path for path, _ in model.named_modules() if path.endswith("mlp.fc1")]
-    return model, images, (images / 255).contiguous(), wanted
+    return model, images, images / 255, wanted
 
 
-def with_hooks(source, name, size):
+def with_hooks(source, name, size, autocast=False):
     model, _, plain, names = workload(source, name)
     layers = [[] for _ in names]
-    with ExitStack() as hooks, torch.inference_mode():
+    with ExitStack() as hooks, torch.no_grad(), torch.autocast("cpu", enabled=autocast):
         for path, layer in zip(names, layers, strict=True):
             hook = model.get_submodule(path).register_forward_hook(
                 lambda *call, to=layer: to.append(packed(call[2]))
@@ -95,9 +93,9 @@ def with_hooks(source, name, size):
     return [np.concatenate(layer) for layer in layers]
 
 
-def with_hooks_unsent(source, name, size):
+def with_hooks_unsent(*arguments):
     """For timing in another process, where sending the bits back would count as its work."""
-    with_hooks(source, name, size)
+    with_hooks(*arguments)
 
 
 def differ_by_at_most(share):
@@ -118,8 +116,8 @@ class Extraction:
         self.stock = ProcessPoolExecutor(1, get_context("spawn"))
         self.in_stock(with_hooks_unsent, 4)
 
-    def in_stock(self, function, size):
-        return self.stock.submit(function, self.source, self.name, size).result()
+    def in_stock(self, function, *options):
+        return self.stock.submit(function, self.source, self.name, *options).result()
 
     def ours(self, precision):
         subject = self.loaded.placed("cpu", precision)
@@ -133,28 +131,16 @@ class Extraction:
 
         return Contender("", run, len(self.images))
 
-    def hooks(self, size):
-        run, answer = (partial(self.in_stock, f, size) for f in (with_hooks_unsent, with_hooks))
-        return Contender(f"hooks, batch {size}", run, len(self.images), answer)
-
-    def hooks_with_our_heap(self, size):
-        def run():
-            with ROOM_FOR_FEATURE_MAPS:
-                return with_hooks(self.source, self.name, size)
-
-        return Contender(f"hooks, batch {size}, with our heap", run, len(self.images))
+    def hooks(self, size, autocast=False):
+        run, answer = (
+            partial(self.in_stock, each, size, autocast) for each in (with_hooks_unsent, with_hooks)
+        )
+        name = f"hooks{' under autocast' * autocast}, batch {size}"
+        return Contender(name, run, len(self.images), answer)
 
 
 def extraction(options):
     resnet = Extraction(options.photos, DEFAULT_MODEL)
-
-    def with_torchlens():
-        import torchlens
-
-        with torch.no_grad():
-            batches = resnet.plain[:16].split(8)
-            found = [torchlens.extract(resnet.model, batch, resnet.names) for batch in batches]
-        return [np.concatenate([packed(each[name]) for each in found]) for name in resnet.names]
 
     def share_of_peak(seconds):
         with FlopCounterMode(display=False) as counter:
@@ -162,68 +148,33 @@ def extraction(options):
         rate = matmul_rate()
         return f" ({counter.get_total_flops() / seconds / rate:.0%} of {rate / 1e9:.0f} GFLOP/s)"
 
-    # TorchLens goes last, because it leaves torch's functions wrapped.
     yield Row(
         "17 layers of an image, float32",
         1.5,
         resnet.ours("float32"),
-        [*map(resnet.hooks, (2, 4, 8, 32)), resnet.hooks_with_our_heap(8)],
+        list(map(resnet.hooks, (2, 4, 8))),
         differ_by_at_most(1e-4),
         share_of_peak,
     )
+    if not has_kernels_for(torch.bfloat16):
+        return
     yield Row(
         "17 layers of an image, bfloat16",
-        None,
+        1.5,
         resnet.ours("bfloat16"),
-        [resnet.hooks(4)],
+        [resnet.hooks(size, autocast=True) for size in (4, 8, 16)],
         differ_by_at_most(0.03),
-    )
-    yield Row(
-        "17 layers of an image, float32",
-        None,
-        resnet.ours("float32"),
-        [Contender("TorchLens", with_torchlens, 16)],
-        differ_by_at_most(1e-4),
     )
     resnet.stock.shutdown()
 
 
 def transformer(options):
     vit = Extraction(options.photos, "timm/vit_small_patch16_224.augreg_in21k_ft_in1k")
-    baselines = list(map(vit.hooks, (2, 1, 4, 16)))
+    baselines = list(map(vit.hooks, (2, 4, 16)))
     yield Row(
         "12 layers of an image, ViT-S", 1, vit.ours("float32"), baselines, differ_by_at_most(1e-4)
     )
     vit.stock.shutdown()
-
-
-def pgd(options):
-    subject, images = ModelSpec(DEFAULT_MODEL).load().subject, photographs(options.photos, 32) / 255
-    plain, epsilon = images.contiguous(), 8 / 255
-    labels = subject.logits(images).argmax(dim=1)
-    wrapped = foolbox.PyTorchModel(plain_model(DEFAULT_MODEL), (0, 1), "cpu")
-    attack = foolbox.attacks.LinfPGD(rel_stepsize=0.25, steps=1, random_start=False)
-
-    def with_foolbox(size):
-        pairs = zip(plain.split(size), labels.split(size), strict=True)
-        with ROOM_FOR_FEATURE_MAPS:
-            return torch.cat([attack.run(wrapped, *pair, epsilon=epsilon) for pair in pairs])
-
-    def ours():
-        step, batches = PGD(epsilon, steps=1, random_start=False), spans(32, subject.batch_size)
-        with subject.in_use():
-            return torch.cat([step.perturb(subject, images[s], labels[s], []) for s in batches])
-
-    yield Row(
-        "PGD step of an image",
-        2,
-        Contender("", ours, 32),
-        [
-            Contender(f"Foolbox, batch {size}", lambda size=size: with_foolbox(size), 32)
-            for size in (4, 32)
-        ],
-        lambda a, b: np.testing.assert_array_less(((a - b).abs() > 1e-6).float().mean(), 0.01),
-    )
 
 
 def detector(options):

@@ -45,10 +45,14 @@ def test_two_dask_workers_one_killed_equal_a_local_run(
     )
     local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     worker = command("dask", "worker", address, "--nthreads", 1, "--no-nanny", *local)
+    # A worker's own store does not have the driver's model.
+    apart = QUIET | {"env": os.environ | {"MLFLOW_TRACKING_URI": "sqlite:///worker.db"}}
+    holder = client.create_run(client.create_experiment("models")).info.run_id
+    client.log_artifacts(holder, small_model["model"], "model")
     with (
         running(command("dask", "scheduler", "--port", port, *local), **QUIET),
-        running(worker, **QUIET) as doomed,
-        running(worker, **QUIET),
+        running(worker, **apart) as doomed,
+        running(worker, **apart),
         Client(address, timeout=90, set_as_default=False) as cluster,
     ):
         cluster.wait_for_workers(2, timeout=90)
@@ -59,6 +63,7 @@ def test_two_dask_workers_one_killed_equal_a_local_run(
             kill_tree(doomed)
             assert driver.wait() == 0
         images = small_model | {
+            "model": f"runs:/{holder}/model",
             "data": photos,
             "attacks": "pgd",
             "epsilons": 0.3,

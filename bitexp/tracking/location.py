@@ -17,6 +17,7 @@ import mlflow
 import psutil
 from filelock import FileLock
 from mlflow import MlflowClient
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 from platformdirs import user_data_path
 
 from bitexp.errors import InputError, SweepError, one_line, redact
@@ -93,6 +94,8 @@ class Location:
             client.search_experiments(max_results=1)
             if database and self.database:
                 follow_move(database, self.database.parent)
+                # MLflow remembers a run's folder by its id, which a copy of the store shares.
+                _artifact_repos_cache.clear()
         except Exception as error:
             raise InputError(
                 f"cannot open the MLflow store {self.public_uri}: {one_line(error)}"
