@@ -85,7 +85,7 @@ def accuracy(options):
 
 
 def minimal(options):
-    """Foolbox gets one round with a constant that suits the model, and need not round its images."""
+    """Foolbox gets one round with a constant that suits the model, and need not round."""
     bench, medians = Bench(options.photos, 4), []
     attack = foolbox.attacks.L2CarliniWagnerAttack(1, 100, stepsize=0.001, initial_const=0.3)
 

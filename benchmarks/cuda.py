@@ -1,4 +1,4 @@
-"""Training, extraction and attack on a GPU. Every answer comes back to the CPU, which waits for it."""
+"""Training, extraction and attack on a GPU. Each answer is brought back, so the clock waits."""
 
 from dataclasses import replace
 

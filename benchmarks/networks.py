@@ -61,7 +61,7 @@ def matmul_rate():
 
 @cache
 def plain_model(name):
-    """The network as its library gives it, behind its normalisation, in its faster memory format."""
+    """The library's own network behind its normalisation, in its faster memory format."""
     published = zoo.fetch(name, None)
     layers = OrderedDict(scale=Normalize(published.mean, published.std), network=published.network)
     model = torch.nn.Sequential(layers).eval().requires_grad_(False)

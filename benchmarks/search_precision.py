@@ -19,7 +19,7 @@ def enlarged(levels):
 
 
 def trained(data, epsilon):
-    """A CNN after one epoch on 30,000 images, with FGSM from a random start if there is a budget."""
+    """A CNN after one pass over 30,000 images, attacked by FGSM if there is a budget."""
     torch.manual_seed(0)
     layers = []
     for geometry in ((3, 16, 4, 4, 0), (16, 32, 3, 2, 1), (32, 32, 3, 1, 1), (32, 64, 3, 2, 1)):

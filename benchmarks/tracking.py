@@ -7,13 +7,14 @@ import mlflow
 import numpy as np
 
 from benchmarks.measuring import Contender, Row
-from bitexp.records import Record
+from bitexp.records import FINDING_TAG, Record
 from bitexp.tracking.tracker import Tracker
 
 
 def logging(options):
     record = Record(
         "run",
+        tags={FINDING_TAG: "Nothing."},
         params={f"p{i}": str(i) for i in range(8)},
         metrics={f"m{i}": i / 7 for i in range(40)},
         arrays={"a/x": np.ones(400), "b/x": np.ones(400)},
@@ -39,7 +40,7 @@ def logging(options):
             first, second = tracker.client.get_run(ours).data, mlflow.get_run(theirs).data
             np.testing.assert_equal((first.params, first.metrics), (second.params, second.metrics))
 
-        ours = Contender("", lambda: tracker.log_run(tracker.experiment_id, record, {}))
+        ours = Contender("", lambda: tracker.log_run(tracker.experiment_id, record, {}, {}))
         yield Row(
             "Logging a run, 40 metrics",
             10,

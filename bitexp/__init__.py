@@ -1,4 +1,14 @@
-"""Look inside neural networks through their binarised activations."""
+"""Look inside neural networks through their binarised activations.
+
+- Sweeps, logged to MLflow and Optuna: `dropout_sweep`, `training_sweep`, `fiedler_sweep`,
+  `detect_sweep` and `compare_sweep`.
+- One model: `analyse_model`, `BitexpCallback`, `fgsm_accuracy`, `pgd_accuracy` and
+  `hessian_correlation`.
+- Bits: `extract_bits`, `select_bits`, `hamming_rdm`, `fiedler_partition`, `layer_similarity` and
+  `BitDetector`.
+- Smearing: `relay_matrix`, `smearing` and `smearing_penalty`.
+- What was logged: `load_detector`, `score_images`, `calibrate_detector` and `redraw_report`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

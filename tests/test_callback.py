@@ -1,6 +1,7 @@
 """The callback's metrics behave as any that a LightningModule logs."""
 
 import lightning.pytorch as pl
+import mlflow
 import numpy as np
 import pytest
 import torch
@@ -76,7 +77,9 @@ def test_validation_alone_analyses(loader):
     assert found["bitexp/robustness"] == pytest.approx(ours.records[0].metrics["robustness"])
 
 
-def test_an_mlflow_logger_gets_the_report_and_lightnings_own_steps(client, loader):
+def test_an_mlflow_logger_gets_the_report_and_lightnings_own_steps(client, loader, request):
+    # The logger sets MLflow's address for the whole process.
+    request.addfinalizer(lambda: mlflow.set_tracking_uri(None))
     logger = MLFlowLogger(tracking_uri=client.tracking_uri)
     trainer(callback(), max_epochs=2, logger=logger).fit(Learner(), loader, loader)
     ours, theirs = (

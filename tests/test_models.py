@@ -58,7 +58,7 @@ def test_resnet50_has_the_papers_layers_and_equals_hooks():
     published.network(torchvision.transforms.Normalize(published.mean, published.std)(images))
     with Operations() as seen:
         bits = subject.read(images, [taps[10]]).bits[taps[10]]
-    assert "conv2d" in seen.names and "batch_norm" not in seen.names
+    assert {"conv2d", "_convolution_pointwise"} & seen.names and "batch_norm" not in seen.names
     assert (bits.to_array() != outputs[0].flatten(1).numpy()).mean() < 1e-4
     rough = loaded.placed("cpu", "bfloat16").read(images, [taps[10]]).bits[taps[10]]
     assert 0 < (bits.to_array() != rough.to_array()).mean() < 0.03

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import textwrap
 from typing import Any
 
 from bitexp.errors import InputError, SweepError, listing
@@ -9,8 +10,24 @@ from bitexp.registry import EXPERIMENTS
 from bitexp.settings.images import ModelSettings
 from bitexp.settings.recipes import bundled_recipes, with_recipe
 
-_DEMO_NOTICE = (
-    "This is a tour on 5,000 digits, not the papers' figures. `bitexp recipes` lists the real ones."
+# What each experiment of the tour asks, and what to look at in its table.
+_TOUR = {
+    "fiedler": (
+        "At which layer does a small network tell the ten digits apart? fiedler_accuracy is how "
+        "well the images' bits cluster by digit, with no labels: watch it rise."
+    ),
+    "detect": (
+        "Do the bits reveal attacked images? Read svm_auroc, the detector, beside latent_auroc, "
+        "its baseline. noise_flagged shows how much of that is only noticing a perturbation."
+    ),
+    "dropout": (
+        "Does dropout make a network less robust? It seems so in robustness, but high rates also "
+        "train for longer. control_robustness is after equal training."
+    ),
+}
+_AFTER_THE_TOUR = (
+    "That was a tour on 5,000 digits. `bitexp ui` shows its reports, and `bitexp recipes` lists "
+    "the papers' own sweeps."
 )
 
 
@@ -34,10 +51,10 @@ def sweep(kind: str, values: dict[str, Any]) -> None:
 
 def demo(**values: Any) -> None:
     """Runs the three tour recipes."""
-    print(_DEMO_NOTICE, end="\n\n", flush=True)
-    for kind in ("dropout", "fiedler", "detect"):
+    for number, (kind, question) in enumerate(_TOUR.items(), 1):
+        print(textwrap.fill(f"{number}. {question}", 100), end="\n\n", flush=True)
         sweep(kind, values | {"config": bundled_recipes()[f"{kind}/demo"]})
-    print(_DEMO_NOTICE)
+    print(textwrap.fill(_AFTER_THE_TOUR, 100))
 
 
 def recipes() -> None:

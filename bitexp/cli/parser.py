@@ -53,7 +53,7 @@ def build_parser() -> _Parser:
     def command(name: str, text: str | None, **options: Any) -> _Parser:
         return commands.add_parser(name, help=text, description=text, **options)
 
-    demo = command("demo", "A two-minute tour of the papers' three experiments.")
+    demo = command("demo", "A short tour of the papers' three experiments, with no download.")
     _add_settings(demo, SweepSettings, (*SweepSettings.EXECUTION, "seed"))
     for name, registration in EXPERIMENTS.items():
         sweep = command(

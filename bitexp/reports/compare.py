@@ -73,7 +73,7 @@ def report(sweep: Record) -> Report:
         text = "At each model's last layer; each trial's selected_bits.csv lists them."
         draw = partial(bit_maps, {trial.name: trial for trial in separated})
         result.sections.append(Section("selected_bits", "Where the selected bits lie", text, draw))
-    result.findings = _findings(trials, sweep.params["objective"])
+    result.findings = _findings(trials, sweep.params.get("objective", ""))
     result.main = next((section.name for section in result.sections if section.draw), "models")
     result.files["layers"] = [
         {"model": trial.name, **row} for trial in trials for row in trial.tables.get("layers", [])

@@ -76,7 +76,7 @@ class SweepSettings(Settings):
     cache: Text | None = None
     """Folder for finished work, by default BITEXP_CACHE or the user's cache."""
     experiment_name: str | None = None
-    """The MLflow experiment, by default MLFLOW_EXPERIMENT_NAME or bitexp."""
+    """The MLflow experiment, by default MLflow's active one or bitexp."""
     quiet: bool = False
     """Print no progress."""
 
