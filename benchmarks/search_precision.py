@@ -66,11 +66,11 @@ def main():
     data = DigitSource.find(options.fashion, Store.at().downloads, "").load()
     test = enlarged(data.test_images[:1000]), data.test_labels[:1000]
     for name, epsilon in (("CNN", 0), ("CNN, adversarially trained", 16 / 255)):
-        compare(name, trained(data, epsilon), *test, (4, 16), ("pgd", "apgd"))
+        compare(name, trained(data, epsilon), *test, (2, 4, 16), ("pgd", "apgd"))
     model, images = plain_model(DEFAULT_MODEL), photographs(options.photos, 200) / 255
     with torch.no_grad():
         labels = torch.cat([model(batch).argmax(dim=1) for batch in images.split(4)])
-    compare("ResNet-50", model, images, labels, (0.5, 1), ("pgd",))
+    compare("ResNet-50", model, images, labels, (2,), ("pgd",))
 
 
 if __name__ == "__main__":

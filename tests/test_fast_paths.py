@@ -128,7 +128,12 @@ def test_a_guides_claim_breaks_no_image(misled, kind):
     always_eight = copy.deepcopy(subject.rough.for_export()[0])
     always_eight.fc2.bias.data[8] += 100
     subject.rough = Subject(always_eight, images)
-    assert len(kind(1e-5).withstanding(subject, images, labels, range(len(images)))) == len(images)
+    attack, seeds = kind(2 / 255), range(len(images))
+    assert attack.search_on(subject, 2 / 255).guide is subject.rough
+    assert attack.search_on(subject, 1 / 255).guide is subject
+    standing = set(attack.withstanding(subject, images, labels, seeds).tolist())
+    exact = kind(2 / 255, search_precision="float32").withstanding(subject, images, labels, seeds)
+    assert standing >= set(exact.tolist()) and len(exact) > len(images) / 2
 
 
 @pytest.mark.skipif(not has_kernels_for(torch.bfloat16), reason="no bfloat16")

@@ -40,10 +40,9 @@ def test_fiedler_comparisons_layers_and_a_new_k(client, cnn, settings, tmp_path)
         chosen = bits.take(bitexp.select_bits(bits[~is_test], is_snake[~is_test], 30))
         agreement = np.mean(bitexp.fiedler_partition(chosen[is_test]).labels == is_snake[is_test])
         assert table["fiedler_accuracy"][row] == max(agreement, 1 - agreement)
-    history = client.get_metric_history(run_id, "accuracy_by_layer/1")
-    assert [(m.step, m.value) for m in history] == list(
-        zip([1, 2, 3], table["fiedler_accuracy"], strict=False)
-    )
+    history = client.get_metric_history(run_id, "accuracy_by_layer")
+    means = table.groupby("layer")["fiedler_accuracy"].mean().to_dict()
+    assert {m.step: m.value for m in history} == pytest.approx(means)
     before = cached(tmp_path, "features")
     again = bitexp.fiedler_sweep(**settings, groups=groups, k="30,10")
     assert cached(tmp_path, "features") == before and len(before) == 3

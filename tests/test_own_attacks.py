@@ -23,6 +23,7 @@ from bitexp.records import Record
 from bitexp.reports import compare
 from bitexp.reports.analysis import analysis_report
 from bitexp.settings.attacks import AttackSettings
+from bitexp.reports.headings import heading
 from bitexp.settings.images import CompareSettings, DetectSettings
 from bitexp.settings.measures import MeasureOptions
 from bitexp.store import Store
@@ -248,7 +249,8 @@ def test_compare_reports_the_attacks_that_it_was_given(swept, model):
     assert experiment.metrics == ["ddn_median_l2", "ddn_success", "one_step_robustness"]
     record = trial(experiment, {"model": "Sequential"})
     table, curves = compare.report(Record(children=[record])).sections
-    assert list(table.table[0]) == ["model", "one_step robustness", "DDN median L2", "DDN success"]
+    shown = list(map(heading, table.table[0]))
+    assert shown == ["model", "one step robustness", "DDN median L2", "DDN success"]
     assert [axes.get_title() for axes in curves.draw().axes] == ["one_step"]
 
 

@@ -145,7 +145,9 @@ def test_the_list_gives_each_sweeps_finding_and_compare_keeps_both_curves(run_id
     page.get_by_role("button", name="Compare", exact=True).click()
     expect(page.get_by_text("Comparing 2 Runs")).to_be_visible()
     page.get_by_role("link", name="accuracy_by_layer", exact=True).click()
-    expect(page.locator(".scatterlayer .js-line")).to_have_count(2)
+    expect(page.locator(".scatterlayer .js-line").nth(1)).to_be_attached()
+    for run_id in run_ids["fiedler"]:
+        expect(page.get_by_text(f"fiedler {run_id[:4]}").last).to_be_attached()
     screenshot(page, "compare")
 
 

@@ -138,7 +138,7 @@ class APGD(BudgetedAttack, IterativeAttack):
         until_fooled: bool,
     ) -> Iterator[_Visit]:
         climb = _Climb(images, labels, self.epsilon, uniform_noise(images, seeds).to(images))
-        reviews, search = checkpoints(self.steps), self.search_on(model)
+        reviews, search = checkpoints(self.steps), self.search_on(model, self.epsilon)
         for step in range(self.steps + 1):
             if is_last := step == self.steps:
                 logits = model.logits(climb.point)

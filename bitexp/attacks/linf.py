@@ -57,7 +57,7 @@ class PGD(BudgetedAttack, IterativeAttack):
     ) -> Tensor:
         """The images after the last step."""
         labels = labels_to_leave(model, images, labels)
-        moved, guide = self._start(images, seeds), self.search_on(model).guide
+        moved, guide = self._start(images, seeds), self.search_on(model, self.epsilon).guide
         for _ in range(self.steps):
             moved = self._step(images, moved, guide.gradient(moved, labels, log_odds_against)[0])
         return moved
@@ -67,7 +67,7 @@ class PGD(BudgetedAttack, IterativeAttack):
     ) -> Tensor:
         """The rows that keep their label at every step. A fooled image is attacked no further."""
         rows, moved = torch.arange(len(images), device=images.device), self._start(images, seeds)
-        search = self.search_on(model)
+        search = self.search_on(model, self.epsilon)
         for _ in range(self.steps):
             gradient, logits = search.guide.gradient(moved, labels[rows], log_odds_against)
             kept = ~search.fools(moved, labels[rows], logits)

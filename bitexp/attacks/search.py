@@ -6,6 +6,9 @@ from torch import Tensor
 
 from bitexp.attacks.base import Attack, Model
 
+# bfloat16 rounds a pixel by up to half a grey level, which weakens an attack on a small budget.
+_LEAST_GUIDED_BUDGET = 1.999 / 255
+
 
 @dataclass(frozen=True)
 class Search:
@@ -38,6 +41,7 @@ class IterativeAttack(Attack):
 
     search_precision: str = field(default="auto", kw_only=True)
 
-    def search_on(self, model: Model) -> Search:
-        """The model as judge, with its guide."""
-        return Search(model, model.guide() if self.search_precision == "auto" else model)
+    def search_on(self, model: Model, budget: float = 1.0) -> Search:
+        """The model as judge, with its guide if the budget leaves room for one."""
+        is_guided = self.search_precision == "auto" and budget >= _LEAST_GUIDED_BUDGET
+        return Search(model, model.guide() if is_guided else model)

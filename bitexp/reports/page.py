@@ -17,7 +17,7 @@ from bitexp.reports.headings import heading
 from bitexp.reports.tables import cell, columns_of
 
 # In characters. MLflow gives a report as little as 480 px of a window of 1280.
-_WIDEST_TABLE, _PADDING, _LONGEST_WORD = 76, 2, 22
+_WIDEST_TABLE, _PADDING, _LONGEST_WORD = 76, 3, 22
 
 
 class _Part(NamedTuple):
