@@ -7,13 +7,13 @@ dependencies:
   # `python -m bitexp` runs the project's own copy, so only its dependencies are installed.
   - pip:
       - cloudpickle>=3.0
-      - filelock>=3.13
+      - filelock>=3.16
       - huggingface-hub>=0.30
       - jinja2>=3.1
       - lightning>=2.5.2
       - llvmlite>=0.45
       - matplotlib>=3.9
-      - mlflow>=3.10
+      - mlflow>=3.11.1
       - mlxtend>=0.23
       - numba>=0.62
       - numpy>=2.0
