@@ -1,10 +1,16 @@
-"""The progress bar of long work."""
+"""What long work shows on standard error."""
 
 import sys
 
 from tqdm.auto import tqdm
 
 _FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {n:.0f}/{total} {unit} [{elapsed}<{remaining}]"
+
+
+def say(*lines: str, quiet: bool) -> None:
+    """Prints what is about to be done."""
+    if not quiet:
+        print(*lines, sep="\n", file=sys.stderr)
 
 
 def progress_bar(title: str, total: int, unit: str, *, quiet: bool) -> tqdm:

@@ -22,8 +22,8 @@ from bitexp.experiments.detect import Detect
 from bitexp.records import Record
 from bitexp.reports import compare
 from bitexp.reports.analysis import analysis_report
-from bitexp.settings.attacks import AttackSettings
 from bitexp.reports.headings import heading
+from bitexp.settings.attacks import AttackSettings
 from bitexp.settings.images import CompareSettings, DetectSettings
 from bitexp.settings.measures import MeasureOptions
 from bitexp.store import Store

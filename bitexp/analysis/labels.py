@@ -77,7 +77,7 @@ def label_mismatch(labels: np.ndarray, predictions: np.ndarray) -> str | None:
     beyond_chance = 1 / len(classes) + 2 / np.sqrt(len(labels))
     if renamed < max(as_they_are + _GAIN_FROM_RENAMING, 0.5, beyond_chance):
         return None
-    moved = [(row, column) for row, column in zip(rows, columns, strict=True)]
+    moved = zip(rows, columns, strict=True)
     row, column = max(moved, key=lambda p: (classes[p[0]] != chosen[p[1]], shares[p]))
     return (
         f"the labels are not in the order of the model's outputs: label {classes[row]} mostly gets "

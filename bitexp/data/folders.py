@@ -7,13 +7,12 @@ from pathlib import Path
 from bitexp.data.class_names import group_spellings
 from bitexp.data.imagenet import tidy_name, wnid_of
 from bitexp.data.label_list import read_labels
-from bitexp.data.labelled import Source, split_sources
+from bitexp.data.labelled import UNLABELLED, Source, split_sources
 from bitexp.data.layout import Side, files_under, read_side, side_folders
 from bitexp.data.pictures import check_pictures, is_image
 from bitexp.errors import InputError, listing, printable
 from bitexp.store import Store, digest
 
-_UNLABELLED = "images"
 # Class -> its folders, or its image files.
 Places = dict[str, list[Path]]
 
@@ -60,7 +59,7 @@ class ImageFolder:
             for name in sorted(test.keys() - train.keys()):
                 test[names.pop(wnid_of(name) or tidy_name(name), name)] = test.pop(name)
         # Class folders that are all new are a detector's hardest test, and no mistake.
-        if _UNLABELLED in test and not train.keys() & test.keys():
+        if UNLABELLED in test and not train.keys() & test.keys():
             raise InputError(
                 f"{folder} shares no class with train; if it is flat, give its label list with "
                 "--labels"
@@ -125,6 +124,6 @@ def _places_of_classes(sides: list[Side]) -> list[Places]:
     for side in sides:
         places = {printable(folder.name): [folder] for folder in side.class_folders}
         for image in side.images:
-            places.setdefault(labels.get(image, _UNLABELLED), []).append(image)
+            places.setdefault(labels.get(image, UNLABELLED), []).append(image)
         found.append(places)
     return found

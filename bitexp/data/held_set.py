@@ -8,12 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from bitexp.data.held import HeldImages, channels_first, hold
-from bitexp.data.labelled import Source, split_sources
+from bitexp.data.labelled import UNLABELLED, Source, split_sources
 from bitexp.data.scaling import Scaling
 from bitexp.data.streams import Batch, Stream
 from bitexp.errors import InputError
-
-_UNLABELLED = "images"
 
 
 class HeldSet:
@@ -64,7 +62,7 @@ class HeldSet:
         name_of: dict[Any, str] = {}
         for label in given:
             if label is None or isinstance(label, str):
-                name_of[label] = _UNLABELLED if label is None else label
+                name_of[label] = UNLABELLED if label is None else label
             elif not float(label).is_integer():
                 raise InputError(f"labels must be whole numbers or names, not {label}")
             else:

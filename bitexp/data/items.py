@@ -107,3 +107,13 @@ def as_labels(labels: Any) -> list:
     if not all(issubclass(kind, int | float | str) for kind in set(map(type, plain))):
         raise InputError(f"expected one label for each image, got shape {array.shape}")
     return plain
+
+
+def as_positions(labels: list) -> np.ndarray:
+    """Labels that say which of a model's outputs each image is."""
+    array = np.array(labels)
+    if array.dtype.kind not in "biuf" or np.any(array != array.astype(np.int64)):
+        raise InputError("labels must be whole numbers: each is the position of a model output")
+    if np.any(array < 0):
+        raise InputError(f"labels run from {array.min()}, but a model's outputs count from 0")
+    return array.astype(np.int64)

@@ -17,6 +17,8 @@ from bitexp.errors import InputError, listing
 from bitexp.store import digest
 
 AnyPicture = Picture | HeldPicture
+# The one class of images that come with none.
+UNLABELLED = "images"
 
 
 @dataclass(frozen=True, slots=True)

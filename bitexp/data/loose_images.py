@@ -14,13 +14,11 @@ from bitexp.data.framing import Framing
 from bitexp.data.held import channels_first, framed
 from bitexp.data.items import as_values
 from bitexp.data.layout import image_files
-from bitexp.data.pictures import Picture, check_pictures
+from bitexp.data.pictures import LONGEST_ASPECT, Picture, check_pictures
 from bitexp.data.scaling import Scaling, to_levels
 from bitexp.errors import InputError, printable
 from bitexp.store import Store
 from bitexp.threads import parallel_map
-
-_LONGEST_ASPECT = 100
 
 
 class LooseImages:
@@ -42,7 +40,6 @@ class LooseImages:
 
     def load(self, rows: slice) -> Tensor:
         """``[image, channel, row, column]`` grey levels, resized and cropped."""
-
         framing = self._framing
 
         def one(image: Picture | Tensor | Image.Image) -> Tensor:
@@ -92,8 +89,8 @@ def _checked(image: Any, position: int) -> Tensor | Image.Image:
             image, sides = Scaling().to_pixels(image), image.shape[1:]
         else:
             raise InputError(f"a {type(image).__name__} is not a file, a picture or an array")
-        if max(sides) > _LONGEST_ASPECT * min(sides):
-            raise InputError(f"its sides differ by more than {_LONGEST_ASPECT} to 1")
+        if max(sides) > LONGEST_ASPECT * min(sides):
+            raise InputError(f"its sides differ by more than {LONGEST_ASPECT} to 1")
     except (InputError, OSError) as error:
         raise InputError(f"cannot score image {position}: {error}") from None
     return image

@@ -27,7 +27,7 @@ _SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
     *(".ppm", ".pgm", ".heic", ".heif", ".avif", ".jxl", ".jp2"),
 }
-_MOST_PIXELS, _MOST_BYTES, _LONGEST_ASPECT = 120_000_000, 2**30, 100
+_MOST_PIXELS, _MOST_BYTES, LONGEST_ASPECT = 120_000_000, 2**30, 100
 _FILES_AT_ONCE = 250
 # The coarsest file systems keep times to two seconds.
 _SETTLED_NANOSECONDS = 3 * 10**9
@@ -145,10 +145,10 @@ def _by_reason(faults: list[_Fault]) -> str:
 def _decode(content: bytes) -> None:
     image = Image.open(io.BytesIO(content), formats=_FORMATS)
     width, height = image.size
-    if width * height > _MOST_PIXELS or max(image.size) > _LONGEST_ASPECT * min(image.size):
+    if width * height > _MOST_PIXELS or max(image.size) > LONGEST_ASPECT * min(image.size):
         raise ValueError(
             f"{width} x {height} is past the limits of {_MOST_PIXELS:,} pixels "
-            f"and sides of {_LONGEST_ASPECT} to 1"
+            f"and sides of {LONGEST_ASPECT} to 1"
         )
     if image.mode in ("F", "LAB") or (image.mode, image.format) == ("I", "TIFF"):
         raise ValueError(f"its pixel type {image.mode} has no fixed conversion to RGB")

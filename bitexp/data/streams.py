@@ -42,9 +42,8 @@ def open_stream(data: Any, labels: Any = None, *, needs_order: bool = False) -> 
 
     With those, or if it ``needs_order``, a loader that shuffles and cannot be rebuilt is refused.
     """
-    if isinstance(data, str | bytes) or not hasattr(data, "__getitem__") | hasattr(
-        data, "__iter__"
-    ):
+    has_items = hasattr(data, "__getitem__") or hasattr(data, "__iter__")
+    if isinstance(data, str | bytes) or not has_items:
         raise InputError(
             f"the data is a {type(data).__name__}; give an array, a tensor, a Dataset, a "
             "DataLoader, a LightningDataModule or a Hugging Face data set"

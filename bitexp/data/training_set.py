@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from bitexp.data.items import as_labels, as_values, unpack
+from bitexp.data.items import as_labels, as_positions, as_values, unpack
 from bitexp.data.randomness import own_randomness
 from bitexp.data.scaling import Scaling
 from bitexp.data.sides import overrides, split_data
@@ -122,14 +122,14 @@ def _opened(side: Any, scaling: Scaling) -> Rows:
     """The rows that the data would give, as yet without their labels."""
     dataset, options, rows = side, dict[str, Any](), None
     if _is_array_pair(side):
-        images, labels = as_values(side[0]), torch.tensor(_whole_numbers(as_labels(side[1])))
+        images, labels = as_values(side[0]), torch.tensor(as_positions(as_labels(side[1])))
         if len(images) != len(labels):
             raise InputError(f"there are {len(images)} images and {len(labels)} labels")
         are_floats = images.is_floating_point()
         inputs = images.float() if are_floats else images
         dataset = WholeBatches(inputs, labels, scaling=None if are_floats else scaling)
     elif isinstance(side, torch_data.DataLoader):
-        dataset, rows = side.dataset, _rows_of(side)
+        dataset, rows = side.dataset, _trainable_rows(side)
         options = {
             name: getattr(side, name) for name in (*_KEPT_OPTIONS, "batch_size", "drop_last")
         }
@@ -148,7 +148,7 @@ def _opened(side: Any, scaling: Scaling) -> Rows:
     return Rows(dataset, options, chosen, np.empty(0))
 
 
-def _rows_of(loader: torch_data.DataLoader) -> Sequence[int] | None:
+def _trainable_rows(loader: torch_data.DataLoader) -> Sequence[int] | None:
     """Each replicate needs a loader of its own, which only the plain ones allow."""
     sampler = loader.sampler
     if type(loader) is torch_data.DataLoader and loader.batch_size:
@@ -181,7 +181,7 @@ def _read(side: Any, scaling: Scaling, hasher: Any) -> Rows:
             labels += as_labels(own)
             for part in batch.values() if isinstance(batch, Mapping) else batch:
                 hasher.update(_content(part))
-    return replace(opened, labels=_whole_numbers(labels))
+    return replace(opened, labels=as_positions(labels))
 
 
 def _content(part: Any) -> Any:
@@ -189,10 +189,3 @@ def _content(part: Any) -> Any:
         return pickle.dumps(part)
     values = part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
     return hashlib.sha256(values.data).digest() + f"{part.shape} {part.dtype}".encode()
-
-
-def _whole_numbers(labels: list) -> np.ndarray:
-    array = np.array(labels)
-    if array.dtype.kind not in "biuf" or np.any(array != array.astype(int)) or np.any(array < 0):
-        raise InputError("labels must be whole numbers from 0: each is the position of an output")
-    return array.astype(np.int64)

@@ -12,7 +12,8 @@ from bitexp.data.scaling import Scaling
 from bitexp.data.sides import HUGGING_FACE_PREFIX, split_data
 from bitexp.data.sources import IMAGE_SETS, locate
 from bitexp.data.streams import open_stream
-from bitexp.errors import InputError
+from bitexp.errors import InputError, printable
+from bitexp.progress import say
 from bitexp.settings.images import ImageSettings
 from bitexp.store import Store
 
@@ -34,7 +35,9 @@ def open_images(settings: ImageSettings, store: Store) -> ImageFolder | HeldSet:
     data = settings.data
     if isinstance(data, str) and not data.startswith(HUGGING_FACE_PREFIX):
         labels = Path(settings.labels).expanduser() if settings.labels else None
-        return ImageFolder(locate(data, IMAGE_SETS, store.downloads), labels)
+        folder = ImageFolder(locate(data, IMAGE_SETS, store.downloads), labels)
+        say(f"Classes in {printable(data)}: {len(folder.classes):,}", quiet=settings.quiet)
+        return folder
     if settings.labels:
         raise InputError("labels is a list for a flat folder; a data set brings its own")
     # Workers read the images from here, so it has to be in the cache that they share.

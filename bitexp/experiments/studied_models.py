@@ -18,6 +18,7 @@ from bitexp.models.spec import ModelSpec, Preprocessing
 from bitexp.models.subject import Subject
 from bitexp.pipeline.image_stores import CachedImageStore
 from bitexp.pipeline.steps import Pipeline
+from bitexp.progress import say
 from bitexp.records import DetectorRow
 from bitexp.settings.images import DetectSettings, FiedlerSettings, ImageSettings
 from bitexp.settings.values import Span, show
@@ -105,6 +106,7 @@ def study_model(
 ) -> StudiedModel:
     """Loads a model, and refuses one that cannot take the images."""
     spec = ModelSpec.of(model, weights, preprocessing, uuid.uuid4().hex)
+    say(f"Loading {redact(spec.name)}", quiet=settings.quiet)
     if settings.scheduler and zoo.is_mlflow_model(spec.name) and not zoo.is_model_folder(spec.name):
         # A worker would look the URI up in a store of its own.
         spec = replace(spec, folder=str(download_to(spec.name, store.downloads)))

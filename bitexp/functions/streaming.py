@@ -16,6 +16,7 @@ from bitexp.analysis.labels import output_positions
 from bitexp.data.batching import rebatched, stacked, with_example
 from bitexp.data.held import framed
 from bitexp.data.held_set import with_each_image
+from bitexp.data.items import as_positions
 from bitexp.data.randomness import own_randomness
 from bitexp.data.scaling import Scaling
 from bitexp.data.sides import evaluation_data
@@ -74,22 +75,22 @@ class Streamed:
             found = output_positions(names, outputs, numbers=numbers, published=self.output_names)
             positions = np.array([found[name] for name in names])
         for images, labels in self.batches:
-            numbers_given = _whole_numbers(labels, outputs if positions is None else len(positions))
+            numbers_given = _checked_positions(
+                labels, outputs if positions is None else len(positions)
+            )
             yield images, numbers_given if positions is None else positions[numbers_given]
 
 
-def _whole_numbers(labels: list | None, outputs: int) -> np.ndarray:
+def _checked_positions(labels: list | None, outputs: int) -> np.ndarray:
     if labels is None:
         raise InputError("the data has no labels; give one for each image")
-    array = np.array(labels)
-    if array.dtype.kind not in "biuf" or np.any(array != array.astype(np.int64)):
-        raise InputError("labels must be whole numbers: each is the position of a model output")
-    if array.min() < 0 or array.max() >= outputs:
+    array = as_positions(labels)
+    if array.max() >= outputs:
         raise InputError(
             f"labels run from {array.min()} to {array.max()}, "
             f"but the model has outputs 0 to {outputs - 1}"
         )
-    return array.astype(np.int64)
+    return array
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Everything that is measured on one trained digit network."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -102,12 +103,8 @@ class _Scorer:
     def _read(self, subject: Subject, side: Side) -> tuple[np.ndarray, np.ndarray]:
         """The hidden layer's values and the outputs."""
         site = subject.choose_site(".1")
-        readings: list = [
-            subject.read(side.images[span], [site], logits=True)
-            for span in spans(len(side.labels), subject.batch_size)
-        ]
-        hidden = np.concatenate([reading.units[site] for reading in readings])
-        return hidden, np.concatenate([reading.logits.cpu().numpy() for reading in readings])
+        reading: Any = subject.read(side.images, [site], logits=True)
+        return reading.units[site], reading.logits.cpu().numpy()
 
     def _accuracies(self, side: str, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         each = balanced_accuracies(outputs, labels, self.midpoint)

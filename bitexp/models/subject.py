@@ -145,8 +145,8 @@ class Subject:
             self._guide = self
             is_plain = (self.device.type, self._dtype) == ("cpu", torch.float32)
             if is_plain and self._is_worth_copying and has_kernels_for(torch.bfloat16):
-                # Some models have operations or constants that only float32 serves.
-                with suppress(RuntimeError, InputError):
+                # Some models cannot be copied, or have operations that only float32 serves.
+                with suppress(Exception):
                     rough = self.placed("cpu", "bfloat16")
                     rough.require_gradients()
                     self._guide = rough

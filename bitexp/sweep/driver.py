@@ -21,7 +21,7 @@ from bitexp.experiments.base import Experiment, Stage
 from bitexp.experiments.replicated import Replicated
 from bitexp.interruptions import never_swallowed
 from bitexp.models.spec import forget_models
-from bitexp.progress import progress_bar
+from bitexp.progress import progress_bar, say
 from bitexp.records import FAILURE_TAG, Point, Record
 from bitexp.registry import EXPERIMENTS
 from bitexp.reports.figure_files import cached_figures
@@ -268,5 +268,4 @@ class _Driver:
         return one_line(self.first_error) if self.first_error else "its result left the cache"
 
     def _say(self, *lines: str) -> None:
-        if not self.settings.quiet:
-            print(*lines, sep="\n", file=sys.stderr)
+        say(*lines, quiet=self.settings.quiet)
