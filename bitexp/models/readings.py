@@ -28,10 +28,7 @@ class Reading:
         """The images of all the parts, in order."""
         first, logits = parts[0], [part.logits for part in parts if part.logits is not None]
         return cls(
-            {
-                tap: replace(bits, packed=np.concatenate([p.bits[tap].packed for p in parts]))
-                for tap, bits in first.bits.items()
-            },
+            {tap: Bits.concatenate([part.bits[tap] for part in parts]) for tap in first.bits},
             {site: np.concatenate([part.units[site] for part in parts]) for site in first.units},
             torch.cat(logits) if logits else None,
         )
