@@ -68,7 +68,8 @@ def test_the_run_tree_the_report_and_what_a_longer_sweep_reuses(client, sides, t
     curve = bitexp.fgsm_accuracy(module, sides[1], epsilons=[0, 0.1])
     assert curve.mean() == pytest.approx(networks[0].data.metrics["robustness"])
     assert len(client.get_metric_history(table["run_id"][0], "train_loss")) == 2
-    assert "tests/strong_robustness/decay_0.01/p" in client.get_run(run_id).data.metrics
+    tests = pd.read_csv(artifact(client, run_id, "tests.csv")).set_index(["metric", "trial"])
+    assert 0 < tests["p"]["strong_robustness", "decay 0.01"] <= 1
     page = artifact(client, run_id, "report.html").read_text()
     assert page.index("Pareto front") < page.index("Gains under both") < page.index("Spearman cor")
 

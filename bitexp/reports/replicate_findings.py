@@ -17,7 +17,7 @@ def findings(layout: Layout) -> list[str]:
     converged = f"{sum(map(has_converged, networks))} of {len(networks)} networks converged"
     if not measured:
         return [sentence(f"{converged}, so there is no result at the stop rule")]
-    if not any(trial.children for trial in only_learnt(layout.trials, "")):
+    if not any(map(has_converged, networks)):
         return [sentence(f"{converged}: none has learnt, so the measures mean little")]
     found = [change for name in measured if (change := _change(layout, name))]
     if not found:
