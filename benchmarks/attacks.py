@@ -55,8 +55,11 @@ def step_row(bench, sizes, work="PGD step of an image"):
     attack = foolbox.attacks.LinfPGD(rel_stepsize=0.25, steps=1, random_start=False)
     share = 0.01 if bench.subject.guide() is bench.subject else 0.2
 
+    # Foolbox's cross-entropy has the wrong gradient where a probability rounds to 1.
+    is_sound = bench.subject.logits(bench.images).softmax(dim=1).amax(dim=1).cpu() < 1 - 1e-5
+
     def agree(ours, theirs):
-        assert ((ours - theirs).abs() > 1e-6).float().mean() < share
+        assert ((ours - theirs)[is_sound].abs() > 1e-6).float().mean() < share
 
     baselines = [bench.theirs(partial(attack.run, epsilon=8 / 255), size) for size in sizes]
     return Row(work, 2, bench.ours(PGD(8 / 255, steps=1, random_start=False)), baselines, agree)
@@ -96,9 +99,9 @@ def minimal(options):
         assert medians[0] <= medians[1] < np.inf, medians
 
     yield Row(
-        "A minimal-L2 image",
+        "A minimal-L2 image, 10 steps of DDN",
         5,
-        bench.ours(DDN()),
+        bench.ours(DDN(steps=10)),
         [bench.theirs(attack.run, 4, "Foolbox's Carlini-Wagner")],
         agree,
         lambda _: f" (median L2 {medians[0]:.2f} against {medians[1]:.2f})",
